@@ -1,0 +1,221 @@
+"""The values that each format can store for a group of weights, and the search for the best of them.
+
+Groups lie along the last axis, as float32 `[..., group_size]`. Scales and biases are float32 `[..., 1]`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .bits import pack_bits
+from .hadamard import rotate
+from .lloyd_max import centroids
+from .weight import Band, PackedWeight
+
+Statistics = tuple[Tensor, Tensor]  # scales, biases
+
+
+@dataclass(frozen=True)
+class Grid(ABC):
+    bits: int
+    group_size: int
+    dtype: torch.dtype = torch.float16  # of the stored scales
+
+    @property
+    def top(self) -> int:
+        return 2**self.bits - 1
+
+    @property
+    def rotation(self) -> int:
+        return 0
+
+    def width(self, in_features: int) -> int:
+        return -(-in_features // self.group_size) * self.group_size
+
+    def transform(self, x: Tensor) -> Tensor:
+        """Weight rows or layer inputs `[..., in]`, padded and rotated into the basis that the codes are in."""
+        padding = self.width(x.shape[-1]) - x.shape[-1]
+        x = F.pad(x, (0, padding)) if padding else x
+        return rotate(x, self.rotation) if self.rotation else x
+
+    def encode(self, values: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
+        """The nearest codes, as floats."""
+        return (values - biases).div_(scales).round_().clamp_(0, self.top)
+
+    def level(self, codes: Tensor) -> Tensor:
+        return codes
+
+    def decode(self, codes: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
+        return torch.addcmul(biases, self.level(codes), scales)
+
+    @abstractmethod
+    def storable(self, scales: Tensor, biases: Tensor) -> Statistics:
+        """The nearest statistics that the format holds exactly. A scale is never zero."""
+
+    @abstractmethod
+    def starts(self, groups: Tensor) -> Iterator[Statistics]:
+        """Statistics to start the search from. The first clips nothing."""
+
+    @abstractmethod
+    def regress(self, groups: Tensor, levels: Tensor, importance: Tensor, scales: Tensor, biases: Tensor) -> Statistics:
+        """The least-squares statistics for fixed levels, which were chosen under `scales` and `biases`."""
+
+    def fit(self, groups: Tensor, importance: Tensor) -> Statistics:
+        """Storable statistics with a small squared error, weighted by `importance` (broadcast against `groups`)."""
+        importance = importance.expand_as(groups)
+        best: tuple[Tensor, Tensor, Tensor] | None = None
+        for start in self.starts(groups):
+            best = _keep_better(best, self._refine(groups, importance, *start))
+        assert best is not None
+        for _ in range(2):
+            best = _keep_better(best, self._refine(groups, importance, *best[1:]))
+        return best[1:]
+
+    def _refine(self, groups: Tensor, importance: Tensor, scales: Tensor, biases: Tensor) -> tuple[Tensor, ...]:
+        levels = self.level(self.encode(groups, scales, biases))
+        scales, biases = self.storable(*self.regress(groups, levels, importance, scales, biases))
+        error = levels.mul_(scales).add_(biases).sub_(groups).square_().mul_(importance)
+        return error.sum(-1, keepdim=True), scales, biases
+
+    def pack(self, codes: Tensor, scales: Tensor, biases: Tensor, in_features: int) -> PackedWeight:
+        """Codes `[..., out, groups, group_size]` and their storable statistics, kept as they are."""
+        words = pack_bits(codes.flatten(-2), self.bits).view(torch.int32)
+        band = Band(words, scales[..., 0].to(self.dtype), *self._extras(biases[..., 0]), self.bits, self.group_size)
+        return PackedWeight((band,), in_features, self.rotation)
+
+    def _extras(self, biases: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The band's biases and levels. A scale times a zero point needs float32 to stay exact."""
+        return biases, None
+
+    def _round(self, statistic: Tensor) -> Tensor:
+        limit = torch.finfo(self.dtype).max
+        return statistic.clamp(-limit, limit).to(self.dtype).float()
+
+    def _round_scales(self, scales: Tensor) -> Tensor:
+        return self._round(scales.abs().clamp_min(_SMALLEST_SCALE).copysign(scales))
+
+
+_SMALLEST_SCALE = 2.0**-24  # float16's smallest positive value
+
+
+def _keep_better(
+    best: tuple[Tensor, Tensor, Tensor] | None, other: tuple[Tensor, ...]
+) -> tuple[Tensor, Tensor, Tensor]:
+    error, scales, biases = other
+    if best is None:
+        return error, scales, biases
+    better = error < best[0]
+    return error.where(better, best[0]), scales.where(better, best[1]), biases.where(better, best[2])
+
+
+def _slope(groups: Tensor, levels: Tensor, importance: Tensor, fallback: Tensor) -> Tensor:
+    """The weighted least-squares factor from `levels` to `groups`; `fallback` where all levels are zero."""
+    weighted = levels * importance
+    spread = (weighted * levels).sum(-1, keepdim=True)
+    return torch.where(spread > 1e-20, weighted.mul_(groups).sum(-1, keepdim=True) / spread, fallback)
+
+
+def _ranges(grid: Grid, low: Tensor, high: Tensor) -> Iterator[Statistics]:
+    """The full range, then ranges whose ends move by parts of a step, since clipping pays only up to about one."""
+    step = ((high - low) / grid.top).clamp_min(_SMALLEST_SCALE)
+    reach = min(1.0, grid.top / 7)
+    for below, above in ((0, 0), (0.4, 0), (0, 0.4), (0.4, 0.4), (0.9, 0.2), (0.2, 0.9), (0.9, 0.9), (-0.3, -0.3)):
+        yield step * (1 - (below + above) * reach / grid.top), low + step * (below * reach)
+
+
+class AffineGrid(Grid):
+    """Any scale and any bias: MLX and layer-mix."""
+
+    def storable(self, scales: Tensor, biases: Tensor) -> Statistics:
+        return self._round_scales(scales), self._round(biases)
+
+    def starts(self, groups: Tensor) -> Iterator[Statistics]:
+        return _ranges(self, groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True))
+
+    def regress(self, groups: Tensor, levels: Tensor, importance: Tensor, scales: Tensor, biases: Tensor) -> Statistics:
+        total = importance.sum(-1, keepdim=True).clamp_min(1e-30)
+        centre, mean = ((values * importance).sum(-1, keepdim=True) / total for values in (levels, groups))
+        # The bias is fitted to the rounded scale, so that it absorbs most of that rounding.
+        scales = self._round_scales(_slope(groups - mean, levels - centre, importance, scales))
+        return scales, mean - scales * centre
+
+    def _extras(self, biases: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return biases.to(self.dtype), None
+
+
+class ZeroPointGrid(Grid):
+    """`scale * (code - zero)` with an integer zero point: asymmetric AutoRound, GPTQ and AWQ."""
+
+    def zero_points(self, scales: Tensor, biases: Tensor) -> Tensor:
+        return (-biases / scales).nan_to_num().round().clamp(0, self.top)
+
+    def storable(self, scales: Tensor, biases: Tensor) -> Statistics:
+        rounded = self._round_scales(scales)
+        return rounded, -rounded * self.zero_points(scales, biases)
+
+    def starts(self, groups: Tensor) -> Iterator[Statistics]:
+        low, high = groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
+        return (self.storable(*start) for start in _ranges(self, low, high))
+
+    def regress(self, groups: Tensor, levels: Tensor, importance: Tensor, scales: Tensor, biases: Tensor) -> Statistics:
+        zeros = self.zero_points(scales, biases)
+        scales = self._round_scales(_slope(groups, levels - zeros, importance, scales))
+        return scales, -scales * zeros
+
+
+class SymmetricGrid(ZeroPointGrid):
+    """The zero point is `2**(bits - 1)`. The scale's sign turns the longer side toward the largest weight."""
+
+    def zero_points(self, scales: Tensor, biases: Tensor) -> Tensor:
+        return torch.full_like(scales, 2 ** (self.bits - 1))
+
+    def starts(self, groups: Tensor) -> Iterator[Statistics]:
+        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        peak = torch.where(high >= -low, high, low)
+        for overshoot in (-1, -0.6, -0.3, 0, 0.3, 0.6, 0.9, 1.3):
+            scales = -peak / (2 ** (self.bits - 1) + overshoot)
+            yield self.storable(scales, scales)
+
+
+class PolarGrid(Grid):
+    """A norm times Lloyd-Max levels, after a Hadamard rotation of the group: PolarQuant."""
+
+    @property
+    def rotation(self) -> int:
+        return self.group_size
+
+    def levels(self, device: torch.device) -> Tensor:
+        """Divided by the root of the block size, so that a scale is the block's L2 norm, as in the files."""
+        return _polar_tables(self.bits, self.group_size, device)[0]
+
+    def encode(self, values: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
+        edges = _polar_tables(self.bits, self.group_size, values.device)[1]
+        return torch.bucketize((values / scales).contiguous(), edges, out_int32=True).float()
+
+    def level(self, codes: Tensor) -> Tensor:
+        return self.levels(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+    def storable(self, scales: Tensor, biases: Tensor) -> Statistics:
+        return self._round_scales(scales.abs()), torch.zeros_like(scales)
+
+    def starts(self, groups: Tensor) -> Iterator[Statistics]:
+        norms = groups.norm(dim=-1, keepdim=True)
+        return (self.storable(norms * factor, norms) for factor in (1, 0.93, 1.07, 0.86))
+
+    def regress(self, groups: Tensor, levels: Tensor, importance: Tensor, scales: Tensor, biases: Tensor) -> Statistics:
+        return _slope(groups, levels, importance, scales), biases
+
+    def _extras(self, biases: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return None, self.levels(biases.device).clone()
+
+
+@cache
+@torch.inference_mode(False)
+def _polar_tables(bits: int, block: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    levels = (centroids(bits) / block**0.5).to(device)
+    return levels, (levels[1:] + levels[:-1]) / 2
