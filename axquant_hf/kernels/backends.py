@@ -1,0 +1,88 @@
+"""Choose the kernel family for a device, and trust it only after it has agreed with the plain decode."""
+
+import importlib
+import logging
+import os
+from functools import cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..packed import Band
+from . import reference
+
+logger = logging.getLogger("axquant_hf")
+_MODULES = {"cpu": "cpu", "cuda": "cuda", "mps": "mps"}
+
+
+class Backend(Protocol):
+    """A module of kernels. Importing it raises `ImportError` if a library that it needs is absent."""
+
+    NAME: str
+
+    def supports(self, band: Band) -> bool: ...
+
+    def matmul(self, x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
+        """Contiguous `x` `[tokens, width]` times the band's transpose, in the type of `x`, for any number of tokens.
+
+        For a stack, int64 `experts` `[tokens]` names each token's expert.
+        """
+
+
+_verdicts: dict[tuple, Backend] = {}
+
+
+@cache
+def backend_for(device_type: str) -> Backend:
+    if device_type not in _MODULES or os.environ.get("AXQUANT_KERNELS") == reference.NAME:
+        return reference
+    try:
+        return importlib.import_module(f".{_MODULES[device_type]}", __package__)
+    except ImportError as error:
+        logger.warning("Packed weights on %s run in plain PyTorch, which is slow: %s", device_type, error)
+        return reference
+
+
+def kernel_name(device: torch.device | str) -> str:
+    """The kernel family that packed weights run on, on this device."""
+    device_type = torch.device(device).type
+    name = backend_for(device_type).NAME
+    gave_way = any(key[0] == device_type and verdict is reference for key, verdict in _verdicts.items())
+    return f"{name}, in part {reference.NAME}" if gave_way and name != reference.NAME else name
+
+
+def matmul(x: Tensor, band: Band, experts: Tensor | None) -> Tensor:
+    # One verdict for each kind of band and each order of magnitude of tokens, since backends switch paths on both.
+    size = (x.shape[0] - 1).bit_length() // 2
+    key = (
+        x.device.type,
+        x.dtype,
+        band.bits,
+        band.group_size,
+        band.scales.dtype,
+        band.levels is None,
+        experts is None,
+        size,
+    )
+    backend = _verdicts.get(key) or _verdicts.setdefault(key, _audition(x, band, experts))
+    return (backend if backend.supports(band) else reference).matmul(x, band, experts)
+
+
+def _audition(x: Tensor, band: Band, experts: Tensor | None) -> Backend:
+    backend = backend_for(x.device.type)
+    if backend is reference or not backend.supports(band):
+        return backend
+    sample = band.map_rows(lambda tensor: (tensor[:64] if experts is None else tensor[:2, :64]).contiguous())
+    probe = torch.randn(min(len(x), 256), x.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(x)
+    routes = None if experts is None else torch.arange(len(probe), device=x.device) % len(sample.codes)
+    expected = reference.matmul(probe.float(), sample, routes)
+    try:
+        error = (backend.matmul(probe, sample, routes) - expected).norm()
+        problem = None if error <= 0.02 * expected.norm() + 1e-6 else "disagrees with the plain decode"
+    except Exception as failure:  # compilers and drivers fail in their own ways
+        problem = f"failed ({failure})"
+    if problem is None:
+        return backend
+    logger.warning("The %s kernel for %d bits %s; plain PyTorch takes over", backend.NAME, band.bits, problem)
+    return reference
