@@ -1,0 +1,8 @@
+"""Checkpoint files, whatever the format: finding them, reading them tensor by tensor, and writing them whole."""
+
+from .names import Loader
+from .repository import Repository
+from .shards import Shards
+from .source import Source
+
+__all__ = ["Loader", "Repository", "Shards", "Source"]

@@ -1,0 +1,139 @@
+"""From the names in a checkpoint to the names of the model's own tensors."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from ..nn import Experts
+from ..packed import PackedWeight, Weight, stack_experts
+from ..planning import Anatomy
+
+Loader = Callable[[], Weight]
+
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias)")
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+class Matcher:
+    """Sorts a checkpoint's entries into `loaders`, by the model's names, and `unmatched`, by their own.
+
+    Transformers' table of renamings and conversions does the work, so any family that it loads is covered.
+    """
+
+    def __init__(self, anatomy: Anatomy, entries: dict[str, Loader]) -> None:
+        self._anatomy = anatomy
+        self._fused = {
+            f"{path}.{name}": module
+            for path, module in anatomy.model.named_modules()
+            if isinstance(module, Experts)
+            for name in module.fused_shapes
+        }
+        self._known = dict.fromkeys([*anatomy.shapes, *self._fused], True)
+        transforms = get_model_conversion_mapping(anatomy.model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._experts: dict[str, dict[int, Loader]] = defaultdict(dict)
+        self._conversions: dict[str, list[tuple[str, str, Loader]]] = defaultdict(list)
+        self.loaders: dict[str, Loader] = {}
+        self.unmatched: dict[str, Loader] = {}
+        self.origins: dict[str, str] = {}  # the model's name -> the entry that is taken as it is
+        for key, loader in entries.items():
+            self._match(key, loader)
+        for name, experts in self._experts.items():
+            self._add_stack(name, experts)
+        for name, sources in self._conversions.items():
+            self._add_conversion(name, sources)
+
+    def _rename(self, key: str, converters: list[Any]) -> tuple[str, str | None]:
+        return rename_source_key(key, self._renamings, converters, self._anatomy.model.base_model_prefix, self._known)
+
+    def _match(self, key: str, loader: Loader) -> None:
+        name = key if key in self._known else self._rename(key, [])[0]
+        if expert := _ONE_EXPERT.fullmatch(name):
+            parent, index, projection, kind = expert.groups()
+            stack = self._rename(f"{parent}.{_PROJECTIONS.get(projection, projection)}.{kind}", [])[0]
+            if stack in self._known:
+                self._experts[stack][int(index)] = loader
+                return
+        converted, pattern = self._rename(key, self._converters) if self._converters else (name, None)
+        if pattern is not None and converted in self._known:
+            self._conversions[converted].append((key, pattern, loader))
+        elif name in self._known:
+            self._add(name, loader)
+            self.origins[name] = key
+        else:
+            self.unmatched[key] = loader
+
+    def _add(self, name: str, loader: Loader) -> None:
+        if name not in self._fused:
+            if name in self.loaders:
+                raise ValueError(f"{name} is stored twice, under different names")
+            self.loaders[name] = loader
+            return
+        parent, _, leaf = name.rpartition(".")
+        module = self._fused[name]
+        shared = _Shared(lambda: module.layout.split(leaf, _dense(name, loader(), module.fused_shapes[leaf])))
+        for part in module.layout.split(leaf, torch.empty(module.fused_shapes[leaf], device="meta")):
+            self._add(f"{parent}.{part}", partial(shared.take, part))
+
+    def _add_stack(self, name: str, experts: dict[int, Loader]) -> None:
+        count = self._anatomy.shapes[name][0]
+        if wrong := sorted(experts.keys() ^ range(count)):
+            problem = "missing" if wrong[0] < count else f"one too many for a model with {count}"
+            raise ValueError(f"{name}: expert {wrong[0]} is {problem}")
+        self._add(name, partial(_stack, [experts[index] for index in range(count)]))
+
+    def _add_conversion(self, name: str, sources: list[tuple[str, str, Loader]]) -> None:
+        template = next(each for each in self._converters if sources[0][1] in each.source_patterns)
+
+        def convert() -> dict[str, Tensor]:
+            converter = copy.deepcopy(template)
+            for key, pattern, loader in sorted(sources, key=lambda source: dot_natural_key(source[0])):
+                converter.add_tensor(name, key, pattern, _dense(key, loader()))
+            results = converter.convert(name, model=self._anatomy.model, config=self._anatomy.model.config)
+            return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
+
+        shared = _Shared(convert)
+        for pattern in template.target_patterns:
+            target = name.replace(template.target_patterns[0], pattern)
+            self._add(target, partial(shared.take, target))
+
+
+class _Shared:
+    """One read that yields several tensors. Each is held only until it is taken."""
+
+    def __init__(self, read: Callable[[], dict[str, Tensor]]) -> None:
+        self._read = read
+        self._waiting: dict[str, Tensor] = {}
+
+    def take(self, name: str) -> Tensor:
+        if name not in self._waiting:
+            self._waiting = self._read()
+        return self._waiting.pop(name)
+
+
+def _dense(name: str, weight: Weight, shape: torch.Size | None = None) -> Tensor:
+    if isinstance(weight, PackedWeight):
+        raise ValueError(f"{name} is packed, but this family rearranges it on loading")
+    if shape is not None and weight.shape != shape:
+        raise ValueError(f"{name} has shape {list(weight.shape)}, expected {list(shape)}")
+    return weight
+
+
+def _stack(loaders: list[Loader]) -> Weight:
+    experts = [loader() for loader in loaders]
+    packed = [expert for expert in experts if isinstance(expert, PackedWeight)]
+    for expert in packed:
+        expert.check()
+    if len(packed) == len(experts):
+        return stack_experts(packed)
+    # A stack is packed or float as a whole, and only float holds both kinds exactly.
+    return torch.stack([expert.decode() if isinstance(expert, PackedWeight) else expert for expert in experts])

@@ -1,0 +1,94 @@
+"""A model's files, in a folder or on the Hub."""
+
+import json
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers.utils import cached_file
+
+from ..errors import reading
+
+HUB_OPTIONS = ("revision", "token", "subfolder", "cache_dir", "force_download", "local_files_only")
+MAX_JSON_BYTES = 256 * 2**20
+
+
+class Repository:
+    """Hub files are downloaded when first asked for, all from the commit that `config.json` came from."""
+
+    def __init__(self, model: str | os.PathLike, **options: Any) -> None:
+        """`options` are those of `from_pretrained` that `HUB_OPTIONS` names."""
+        self.model = os.fspath(model)
+        self.options = {key: value for key, value in options.items() if value is not None}
+        self.subfolder = self.options.get("subfolder", "")
+        self.is_local = Path(self.model).is_dir()
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the files are, or will be once fetched."""
+        if not self.is_local and (self.model.startswith((".", "/", "~")) or Path(self.model).exists()):
+            raise FileNotFoundError(f"{self.model} is not a folder")
+        config = cached_file(self.model, "config.json", **self.options)
+        if config is None or not Path(config).is_file():
+            raise FileNotFoundError(f"{self.model} has no config.json")
+        return Path(config).parent
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.is_local else self.folder.parts[-1 - len(Path(self.subfolder).parts)]
+
+    @property
+    def label(self) -> str:
+        """A name that is safe to publish: no local path."""
+        return Path(self.model).resolve().name if self.is_local else self.model
+
+    @property
+    def pinned(self) -> dict[str, Any]:
+        """The Hub options, with the revision fixed."""
+        return self.options if self.is_local else {**self.options, "revision": self.commit}
+
+    def file(self, name: str) -> Path | None:
+        if not self.is_local:
+            cached_file(self.model, name, _raise_exceptions_for_missing_entries=False, **self.pinned)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def fetch(self, patterns: Iterable[str], ignore: Iterable[str] = ()) -> None:
+        """Make sure that `folder` holds the files that match."""
+        if self.is_local:
+            return
+        prefix = f"{self.subfolder.rstrip('/')}/" if self.subfolder else ""
+        options = {key: value for key, value in self.pinned.items() if key != "subfolder"}
+        allowed, ignored = ([prefix + pattern for pattern in group] for group in (patterns, ignore))
+        snapshot_download(self.model, allow_patterns=allowed, ignore_patterns=ignored, **options)
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        path = self.file(name)
+        return None if path is None else read_json(path)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json")
+
+    @cached_property
+    def quantization_config(self) -> dict[str, Any]:
+        """Empty for a float model."""
+        with reading("quantization_config in config.json"):
+            text = self.config.get("text_config") or {}
+            return {**(self.config.get("quantization_config") or text.get("quantization_config") or {})}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path.name):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_JSON_BYTES // 2**20} MiB")
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("expected a JSON object")
+        return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

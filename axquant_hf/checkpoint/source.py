@@ -1,0 +1,120 @@
+"""A checkpoint of any format, seen as the weights of one model and read on demand."""
+
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..errors import reading, some
+from ..packed import PackedWeight, Weight
+from ..planning import Anatomy
+from .names import Loader, Matcher
+from .shards import Shards
+
+# Constants that old checkpoints stored and that models now compute.
+_OBSOLETE = re.compile(r"\.(attn\.bias|masked_bias|inv_freq|position_ids)$")
+
+
+class Source:
+    """Every weight that `read` returns has been checked against the model. None is ever missing."""
+
+    def __init__(self, shards: Shards, entries: dict[str, Loader], skeleton: PreTrainedModel) -> None:
+        """`entries` are a format's reading of `shards`, under the names that a float checkpoint would have."""
+        self.shards, self.repository = shards, shards.repository
+        self.anatomy = Anatomy(skeleton)
+        self._dtypes = {name: tensor.dtype for name, tensor in skeleton.state_dict().items()}
+        with reading(self.repository.label):
+            matcher = Matcher(self.anatomy, entries)
+        self._loaders, self._origins = matcher.loaders, matcher.origins
+        # What the model has no place for, such as a multi-token-prediction head.
+        self.extras = {key: loader for key, loader in matcher.unmatched.items() if not _OBSOLETE.search(key)}
+        self._settle_ties()
+        self.units = self.anatomy.units()
+        if missing := [name for names in self.units.values() for name in names if name not in self._loaders]:
+            raise ValueError(f"{self.repository.label} lacks {some(missing)}, which {type(skeleton).__name__} needs")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.anatomy.model.config.dtype
+
+    def read(self, name: str) -> Weight:
+        """A weight on the CPU: packed as stored, or a tensor in the model's type and orientation."""
+        with reading(f"{self._where(name)}: {name}"):
+            weight = self._loaders[name]()
+            return self._packed(name, weight) if isinstance(weight, PackedWeight) else self._dense(name, weight)
+
+    def read_float(self, name: str) -> Tensor:
+        """Like `read`, with a packed weight decoded."""
+        weight = self.read(name)
+        if isinstance(weight, Tensor):
+            return weight
+        return self.orient(name, weight.decode().to(self.dtype)).contiguous()
+
+    def read_extra(self, key: str) -> Tensor:
+        """One of `extras`, as stored; in the model's type if the source had it quantized."""
+        with reading(f"{self.repository.label}: {key}"):
+            weight = self.extras[key]()
+            if isinstance(weight, PackedWeight):
+                weight.check()
+                return weight.decode().to(self.dtype)
+        header = self.shards.headers.get(key)
+        return weight.to(self.dtype) if header and header.dtype.startswith("F8") else weight
+
+    def orient(self, name: str, tensor: Tensor) -> Tensor:
+        """Between a module's own orientation and `[out, in]`, either way."""
+        site = self.anatomy.site_of(name)
+        return tensor.mT if site and site.kind == "conv1d" else tensor
+
+    def check_shapes(self) -> None:
+        """Compare the float tensors' headers with the model, so that a long run does not fail at its end."""
+        for name, key in self._origins.items():
+            header, shape = self.shards.headers.get(key), self.anatomy.shapes.get(name)
+            if header and shape and header.dtype in ("BF16", "F16", "F32") and header.parameters != shape.numel():
+                raise ValueError(f"{header.file}: {key} has shape {list(header.shape)}, expected {list(shape)}")
+
+    def _where(self, name: str) -> str:
+        header = self.shards.headers.get(self._origins.get(name, name))
+        return f"{self.repository.label}/{header.file}" if header else self.repository.label
+
+    def _dense(self, name: str, tensor: Tensor) -> Tensor:
+        shape, dtype = self.anatomy.shapes[name], self._dtypes[name]
+        if dtype.is_floating_point and (not tensor.is_floating_point() or tensor.element_size() < 2):
+            raise ValueError(f"it has type {tensor.dtype}, and the scales that would decode it are missing")
+        if tensor.shape != shape:
+            raise ValueError(f"it has shape {list(tensor.shape)}, expected {list(shape)}")
+        return tensor.to(dtype)
+
+    def _packed(self, name: str, weight: PackedWeight) -> PackedWeight:
+        site = self.anatomy.site_of(name)
+        if site is None:
+            raise ValueError("it is packed, but this module can hold only a float weight")
+        # A format that pads, and does not record the true width, gives the padded one.
+        is_padded = weight.in_features == weight.width and weight.rotation
+        if weight.shape[:-1] != site.shape[:-1] or (weight.in_features != site.in_features and not is_padded):
+            raise ValueError(f"it has shape {list(weight.shape)} once unpacked, expected {list(site.shape)}")
+        weight = replace(weight, in_features=site.in_features)
+        weight.check()
+        return weight.with_tensors({key: tensor.contiguous() for key, tensor in weight.tensors().items()})
+
+    def _settle_ties(self) -> None:
+        """A stored copy of a tied weight is ignored. One that differs unties the two, as it does in Transformers."""
+        for follower, owner in list(self.anatomy.tied.items()):
+            if follower not in self._loaders:
+                continue
+            if owner not in self._loaders:
+                self._loaders[owner] = self._loaders[follower]
+            elif not _is_copy(self.read(follower), self.read(owner)):
+                del self.anatomy.tied[follower]
+                config = self.anatomy.model.config
+                config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def _is_copy(follower: Weight, owner: Weight) -> bool:
+    if isinstance(follower, Tensor):
+        return isinstance(owner, PackedWeight) or torch.equal(follower, owner)
+    if isinstance(owner, Tensor):
+        return False
+    ours, theirs = follower.tensors(), owner.tensors()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)

@@ -1,0 +1,55 @@
+"""The `axquant-hf` command. Each subcommand is a module with `HELP`, `add_arguments` and `run`."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+import transformers
+
+from .. import __version__
+from . import chat, evaluate, inspect, plan, quantize
+from .output import errors
+
+COMMANDS: dict[str, ModuleType] = {
+    "quantize": quantize,
+    "plan": plan,
+    "eval": evaluate,
+    "inspect": inspect,
+    "chat": chat,
+}
+
+
+def add_commands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+
+
+def execute(run: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> int:
+    """Run a subcommand, and give its exit status. What the user can mend is one line, without a traceback."""
+    transformers.utils.logging.disable_progress_bar()
+    logging.basicConfig(format="%(message)s")
+    try:
+        run(args)
+    except KeyboardInterrupt:
+        errors.print("Interrupted.")
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, MemoryError) as error:
+        errors.print(f"error: {error}", style="red", soft_wrap=True)
+        return 1
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="axquant-hf", description="Quantize language models, and measure the result.")
+    parser.add_argument("--version", action="version", version=__version__)
+    add_commands(parser)
+    args = parser.parse_args(argv)
+    return execute(args.run, args)

@@ -1,0 +1,20 @@
+import argparse
+
+from ..pipeline import plan
+from . import options
+from .output import print_plan
+
+HELP = "Show each module's precision and the size of the result, without downloading any weights."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_dtype(parser)
+    options.add_listing(parser)
+    options.add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    print_plan(
+        plan(args.model, options.config_from(args), dtype=args.dtype, revision=args.revision), args.json, args.modules
+    )

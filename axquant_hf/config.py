@@ -1,0 +1,119 @@
+"""What to quantize to, and how."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .errors import reading, require_choice
+from .formats import FORMATS
+from .methods import METHODS
+from .planning.recipes import read_recipe
+from .planning.rules import parse_override
+
+QUANT_METHOD = "axquant"
+
+
+@register_quantization_config(QUANT_METHOD)
+@dataclass(kw_only=True, repr=False)
+class AXQuantConfig(QuantizationConfigMixin):
+    """Pass as `quantization_config` to `from_pretrained`, or to `quantize`. docs/quantizing.md explains each field."""
+
+    format: str = "affine"
+    bits: int = 4
+    group_size: int = None  # type: ignore[assignment]  # the format's default
+    method: str = "rtn"
+    overrides: dict[str, Any] = field(default_factory=dict)
+    symmetric: bool = False
+    target_bpw: float | None = None
+    nominal_bpw: float | None = None
+    candidates: list[dict[str, int]] | None = None
+    calibration: str | os.PathLike | Sequence[str] | None = None
+    nsamples: int | None = None
+    seqlen: int | None = None
+    iters: int | None = None
+    lr: float | None = None
+    minmax_lr: float | None = None
+    low_gpu_mem_usage: bool = False
+    seed: int = 0
+    quant_method: str = field(default=QUANT_METHOD, init=False)
+
+    def __new__(cls, **given: Any) -> "AXQuantConfig":
+        for key in given:
+            require_choice("setting", key, cls.field_names())
+        config = super().__new__(cls)
+        # A blank config asks only that this package open a packed checkpoint; any other asks for quantizing.
+        config.__dict__["_is_blank"] = not given
+        return config
+
+    def __post_init__(self) -> None:
+        require_choice("format", self.format, FORMATS)
+        require_choice("method", self.method, METHODS)
+        format = FORMATS[self.format]
+        if self.group_size is None:
+            self.group_size = format.default_group_size
+        self._check_types()
+        self.overrides = dict(self.overrides or {})
+        format.check(self.bits, self.group_size)
+        for key, value in self.overrides.items():
+            precision = parse_override(key, value, self.bits, self.group_size)
+            format.check(precision.bits, precision.group_size)
+        if self.symmetric and self.format != "auto-round":
+            raise ValueError("Only the auto-round format has a symmetric grid")
+
+    def _check_types(self) -> None:
+        for name, least in {"bits": 1, "group_size": 1, "nsamples": 1, "seqlen": 2, "iters": 0, "seed": 0}.items():
+            value = getattr(self, name)
+            if (value is not None or name in ("bits", "seed")) and (type(value) is not int or value < least):
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        for name in ("target_bpw", "nominal_bpw", "lr", "minmax_lr"):
+            value = getattr(self, name)
+            if value is not None and (type(value) not in (int, float) or not isfinite(value) or value <= 0):
+                raise ValueError(f"{name} must be a positive number, not {value!r}")
+        for name in ("symmetric", "low_gpu_mem_usage"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if not isinstance(self.overrides, Mapping | None):
+            raise ValueError(f"overrides must map roles or globs to bits, not {self.overrides!r}")
+
+    @classmethod
+    def from_recipe(cls, recipe: str | os.PathLike, **changes: Any) -> "AXQuantConfig":
+        """A named recipe, a YAML recipe, a saved plan, or another quantizer's record. `changes` replace its fields."""
+        settings = read_recipe(recipe)
+        overrides = changes.pop("overrides", None) or {}
+        with reading(os.fspath(recipe)):
+            # Moved to the end, a repeated key wins as the last match.
+            kept = {key: value for key, value in (settings.get("overrides") or {}).items() if key not in overrides}
+            return cls(**{**settings, **changes, "overrides": {**kept, **overrides}})
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.init]
+
+    @property
+    def is_blank(self) -> bool:
+        return self.__dict__["_is_blank"] and self == AXQuantConfig()
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that are set, fit to publish: calibration text is only counted, and a file only named."""
+        settings = {name: copy.deepcopy(getattr(self, name)) for name in self.field_names() if name != "calibration"}
+        if isinstance(self.calibration, str | os.PathLike):
+            path = Path(self.calibration).expanduser()
+            settings["calibration"] = path.name if os.path.exists(path) else str(self.calibration)[:100]  # noqa: PTH110
+        elif self.calibration is not None:
+            settings["calibration"] = f"{len(self.calibration)} given texts"
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": QUANT_METHOD, **self.settings()}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        known = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(known, return_unused_kwargs, **kwargs)

@@ -1,0 +1,87 @@
+"""What a format is: a reader, a writer, and the grid of values that it can store."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Loader, Repository, Shards
+from ..packed import Grid, Weight
+from ..planning import FLOAT_BITS, Anatomy, Plan, Precision, Site
+
+
+@dataclass
+class Written:
+    """The file tensors for some of a model's weights."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    sidecars: dict[str, str] = field(default_factory=dict)  # tensor name -> file, for those outside the shards
+    details: dict[str, Any] = field(default_factory=dict)  # JSON that the format wants back in `describe`
+
+
+class Format(ABC):
+    name: str
+    widths: tuple[int, ...]
+    group_sizes: tuple[int, ...]  # ascending
+    default_group_size: int
+    side_files: tuple[str, ...] = ()  # the JSON files that mark a folder as this format's
+    safetensors_format = "pt"
+
+    @abstractmethod
+    def claims(self, repository: Repository) -> bool:
+        """Whether a checkpoint is in this format. Asked on every `from_pretrained`, so it must be quick."""
+
+    def has_own_loader(self, repository: Repository) -> bool:
+        """Whether another installed package opens this checkpoint, and so keeps it unless ours is asked for."""
+        return False
+
+    @abstractmethod
+    def read(self, shards: Shards) -> dict[str, Loader]:
+        """The weights, under the names that a float checkpoint of the model would have. Loaders do the reading."""
+
+    @abstractmethod
+    def grid(self, site: Site, precision: Precision, dtype: torch.dtype, symmetric: bool) -> Grid | str:
+        """The grid for a module of a model of type `dtype`, or the reason why the module stays in float."""
+
+    @abstractmethod
+    def packed_bytes(self, site: Site, grid: Grid) -> int:
+        """What `write` produces for a module on this grid."""
+
+    @abstractmethod
+    def write(self, weights: dict[str, Weight], anatomy: Anatomy) -> Written:
+        """Encode one of `anatomy.units()`."""
+
+    @abstractmethod
+    def describe(
+        self, config: dict[str, Any], plan: Plan, details: dict[str, Any], anatomy: Anatomy
+    ) -> dict[str, dict[str, Any]]:
+        """The JSON files by name, `config.json` among them. `config` is the float model's."""
+
+    def write_extras(self, tensors: dict[str, Tensor]) -> Written:
+        """Keep source tensors that the model has no place for."""
+        return Written(tensors)
+
+    def settle(self, name: str, tensor: Tensor, anatomy: Anatomy) -> Tensor:
+        """A float tensor as it will come back from the files, so that saving changes nothing."""
+        return tensor
+
+    def check(self, bits: int, group_size: int) -> None:
+        if bits != FLOAT_BITS and bits not in self.widths:
+            raise ValueError(f"The {self.name} format stores {_either(self.widths)} bits, not {bits}")
+        if group_size not in self.group_sizes:
+            raise ValueError(f"The {self.name} format has groups of {_either(self.group_sizes)}, not {group_size}")
+
+    def dividing_group(self, site: Site, group_size: int) -> int | None:
+        """The largest group, up to the one asked for, that divides the module's width."""
+        return max((g for g in self.group_sizes if g <= group_size and site.in_features % g == 0), default=None)
+
+
+def stored_as_is(shards: Shards, names: list[str]) -> dict[str, Loader]:
+    return {name: partial(shards.__getitem__, name) for name in names}
+
+
+def _either(choices: tuple[int, ...]) -> str:
+    return f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}" if len(choices) > 1 else str(choices[0])

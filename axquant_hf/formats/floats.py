@@ -1,0 +1,92 @@
+"""Plain Transformers checkpoints. Those that their authors publish in FP8 or MXFP4 are decoded as they are read."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from ..checkpoint import Loader, Repository, Shards
+from ..nn import Experts
+from ..packed import Grid, Weight
+from ..planning import Anatomy, Plan, Precision, Site
+from .base import Format, Written, stored_as_is
+
+_FP8_SCALES = ("_scale_inv", "_scale")
+_ACTIVATION_SCALES = (".input_scale", "activation_scale", ".input_scale_ub", ".k_scale", ".v_scale")
+
+
+class Floats(Format):
+    name = "float"
+    widths = group_sizes = ()
+    default_group_size = 0
+
+    def claims(self, repository: Repository) -> bool:
+        settings = repository.quantization_config
+        is_fp8 = settings.get("quant_method") in ("fp8", "fbgemm_fp8") or settings.get("format") == "float-quantized"
+        return not settings or is_fp8 or settings.get("quant_method") == "mxfp4"
+
+    def read(self, shards: Shards) -> dict[str, Loader]:
+        settings = shards.repository.quantization_config
+        if not settings:
+            return stored_as_is(shards, list(shards))
+        entries = stored_as_is(shards, [name for name in shards if not name.endswith(_ACTIVATION_SCALES)])
+        for name, header in shards.headers.items():
+            scale = next((name + suffix for suffix in _FP8_SCALES if name + suffix in shards), None)
+            if header.dtype.startswith("F8") and scale:
+                del entries[scale]
+                entries[name] = partial(_read_fp8, shards, name, scale, _block_size(settings))
+            elif name.endswith("_blocks") and (stem := name.removesuffix("_blocks")) + "_scales" in shards:
+                del entries[name], entries[f"{stem}_scales"]
+                entries[stem] = partial(_read_mxfp4, shards, stem)
+        return entries
+
+    def grid(self, site: Site, precision: Precision, dtype: torch.dtype, symmetric: bool) -> Grid | str:
+        return "the float format packs nothing"
+
+    def packed_bytes(self, site: Site, grid: Grid) -> int:
+        raise ValueError("The float format packs nothing")
+
+    def write(self, weights: dict[str, Weight], anatomy: Anatomy) -> Written:
+        tensors = {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
+        if len(tensors) < len(weights):
+            raise ValueError("The float format packs nothing")
+        return Written(fuse_experts(tensors, anatomy))
+
+    def describe(
+        self, config: dict[str, Any], plan: Plan, details: dict[str, Any], anatomy: Anatomy
+    ) -> dict[str, dict[str, Any]]:
+        return {"config.json": config}
+
+
+def fuse_experts(tensors: dict[str, Tensor], anatomy: Anatomy) -> dict[str, Tensor]:
+    """Give float expert stacks Transformers' own names and layout again."""
+    tensors = dict(tensors)
+    stacks = [site.path for name in tensors if (site := anatomy.site_of(name)) and site.kind == "stack"]
+    for parent in dict.fromkeys(path.rpartition(".")[0] for path in stacks):
+        module: Experts = anatomy.model.get_submodule(parent)
+        own = [f"{stack}_proj.{kind}" for stack in ("gate", "up", "down") for kind in ("weight", "bias")]
+        parts = {part: tensors.pop(f"{parent}.{part}") for part in own if f"{parent}.{part}" in tensors}
+        tensors |= {f"{parent}.{name}": module.layout.join(name, parts) for name in module.fused_shapes}
+    return tensors
+
+
+def _block_size(settings: dict[str, Any]) -> list[int] | None:
+    groups = (settings.get("config_groups") or {}).values()
+    return settings.get("weight_block_size") or next((g["weights"].get("block_structure") for g in groups), None)
+
+
+def _read_fp8(shards: Shards, name: str, scale_name: str, block: list[int] | None) -> Tensor:
+    """Scales are one for each block of the matrix, one for each row, or one for all."""
+    weight, scale = shards[name].float(), shards[scale_name].float()
+    if block and scale.ndim == weight.ndim:
+        for axis, size in zip((-2, -1), block, strict=True):
+            if scale.shape[axis] != -(-weight.shape[axis] // size):
+                raise ValueError(f"{scale_name} has shape {list(scale.shape)}, which does not fit blocks of {block}")
+            scale = scale.index_select(axis, torch.arange(weight.shape[axis]) // size)
+    return weight.mul_(scale.view(*scale.shape, *[1] * (weight.ndim - scale.ndim)))
+
+
+def _read_mxfp4(shards: Shards, stem: str) -> Tensor:
+    return convert_moe_packed_tensors(shards[f"{stem}_blocks"], shards[f"{stem}_scales"])

@@ -1,0 +1,76 @@
+"""The only changes that this package makes to Transformers: a wrapper each on `from_pretrained` and `save_pretrained`.
+
+Registering a quantizer is not enough. Three of the four formats have no `quant_method`, and their files are not
+laid out as Transformers reads or writes them. Any model that is not ours goes straight to the original method.
+"""
+
+import os
+from functools import wraps
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.integrations.peft import maybe_load_adapters
+
+from .checkpoint import Repository
+from .checkpoint.repository import HUB_OPTIONS
+from .config import QUANT_METHOD, AXQuantConfig
+from .formats import Format, packed_format
+from .loading import Request, load
+from .quantizer import AXQuantQuantizer
+from .saving import save
+
+_from_pretrained = PreTrainedModel.from_pretrained.__func__
+_save_pretrained = PreTrainedModel.save_pretrained
+
+
+@wraps(_from_pretrained)
+def from_pretrained(cls: type[PreTrainedModel], pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    name, settings = pretrained_model_name_or_path, _our_settings(kwargs.get("quantization_config"))
+    if not isinstance(name, str | os.PathLike) or kwargs.get("gguf_file"):
+        return _from_pretrained(cls, name, *args, **kwargs)
+    hub = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+    try:
+        adapter, base, adapter_kwargs = maybe_load_adapters(name, hub, **(kwargs.get("adapter_kwargs") or {}))
+        repository = Repository(base, **(hub if base == name else {**hub, "revision": None, "subfolder": None}))
+        repository.config  # noqa: B018
+    except (OSError, ValueError):
+        if settings is not None:
+            raise
+        return _from_pretrained(cls, name, *args, **kwargs)  # which has its own words for what is wrong
+    format = _claim(repository, is_asked_for=settings is not None)
+    if format is None and settings is None:
+        return _from_pretrained(cls, name, *args, **kwargs)
+    if kwargs.get("variant") or (settings is None and kwargs.get("quantization_config") is not None):
+        raise ValueError(f"{repository.label} cannot be loaded with a variant or another library's quantization_config")
+    taken = (*HUB_OPTIONS, "quantization_config", "adapter_kwargs", "adapter_name")
+    rest = {key: value for key, value in kwargs.items() if key not in taken}
+    result = load(Request(cls, repository, format, settings, args, rest), _from_pretrained)
+    if adapter is not None:
+        model = result[0] if isinstance(result, tuple) else result
+        adapter_kwargs = {"token": hub.get("token"), **adapter_kwargs}
+        model.load_adapter(adapter, adapter_name=kwargs.get("adapter_name", "default"), adapter_kwargs=adapter_kwargs)
+    return result
+
+
+@wraps(_save_pretrained)
+def save_pretrained(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    is_ours = isinstance(getattr(self, "hf_quantizer", None), AXQuantQuantizer)
+    # With an adapter attached, Transformers saves the adapter alone.
+    writer = save if is_ours and not getattr(self, "_hf_peft_config_loaded", False) else _save_pretrained
+    return writer(self, *args, **kwargs)
+
+
+def _our_settings(given: Any) -> AXQuantConfig | None:
+    if isinstance(given, dict) and given.get("quant_method") == QUANT_METHOD:
+        return AXQuantConfig.from_dict(given)
+    return given if isinstance(given, AXQuantConfig) else None
+
+
+def _claim(repository: Repository, is_asked_for: bool) -> Format | None:
+    format = packed_format(repository)
+    return None if format is None or (format.has_own_loader(repository) and not is_asked_for) else format
+
+
+def install() -> None:
+    PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    PreTrainedModel.save_pretrained = save_pretrained

@@ -1,0 +1,44 @@
+"""`inspect`: what a checkpoint holds, read from its tensors."""
+
+import os
+from dataclasses import replace
+
+from .assignment import describe_modules, list_modules
+from .checkpoint import Repository, Shards
+from .errors import reading
+from .formats import Format, format_of
+from .opening import open_whole
+from .planning import Anatomy, ModulePlan, Plan
+from .planning.record import PLAN_FILE, PLAN_SCHEMA
+
+
+def inspect(model: str | os.PathLike, *, revision: str | None = None, token: str | bool | None = None) -> Plan:
+    """Each module's precision in a checkpoint of any format. It reads and checks every packed tensor."""
+    repository = Repository(model, revision=revision, token=token)
+    format = format_of(repository)
+    source = open_whole(format, Shards(repository, mapped=True))
+    names = [name for names in source.units.values() for name in names]
+    modules = [module for name in names for module in describe_modules({name: source.read(name)}, source.anatomy)]
+    headers = source.shards.headers
+    extras = sum(headers[key].parameters for key in source.extras if key in headers)
+    return replace(
+        with_modules(history(repository, format), modules, source.anatomy),
+        parameters=source.anatomy.parameters() + extras,
+        nbytes=sum(header.nbytes for header in headers.values()),
+    )
+
+
+def history(repository: Repository, format: Format) -> Plan:
+    """How a checkpoint was made, as far as it says."""
+    record = repository.json(PLAN_FILE)
+    if record and record.get("schema_version") == PLAN_SCHEMA:
+        with reading(PLAN_FILE):
+            return replace(Plan.from_dict(record), format=format.name)
+    return Plan(repository.label, repository.commit, format.name, None, (), 0, 0)
+
+
+def with_modules(plan: Plan, modules: list[ModulePlan], anatomy: Anatomy) -> Plan:
+    """`plan` with the modules as they were found. One that it already describes rightly keeps its entry."""
+    known = {(m.path, m.shape, m.bits, m.group_size): m for m in plan.modules if m.is_packed or m.note}
+    found = tuple(known.get((m.path, m.shape, m.bits, m.group_size), m) for m in list_modules(modules, anatomy))
+    return replace(plan, modules=found, parameters=anatomy.parameters())

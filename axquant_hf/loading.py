@@ -1,0 +1,154 @@
+"""`from_pretrained` for a packed checkpoint, and for a float one with an `AXQuantConfig`.
+
+The weights are read or quantized here. Transformers then gets them as a state dict, and does the rest as usual:
+placement, offloading, tying and the choice of attention.
+"""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from .checkpoint import Repository, Shards, Source
+from .checkpoint.skeleton import check_limits, without_quantization
+from .config import AXQuantConfig
+from .errors import some
+from .formats import FLOATS, Format
+from .inspection import history
+from .nn import as_parameters
+from .opening import open_as
+from .packed import PackedWeight, Weight
+from .planning import Plan
+from .production import Production, logger, require_float
+from .progress import Monitor, Progress
+from .quantizer import Blueprint
+from .resources import choose_device, require_memory
+from .writer import with_measurements
+
+# Parts of a checkpoint that a model class may leave out by design.
+_OPTIONAL = re.compile(r"(^|\.)(mtp|visual|vision_\w+|multi_modal_projector|audio_\w+|lm_head)\.")
+
+
+@dataclass
+class Request:
+    """One call of `from_pretrained` that this package answers."""
+
+    cls: type[PreTrainedModel]
+    repository: Repository
+    format: Format | None  # of the checkpoint, if it is packed
+    settings: AXQuantConfig | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]  # those that are left for Transformers
+
+
+def load(request: Request, from_pretrained: Callable[..., Any]) -> Any:
+    repository, kwargs = request.repository, request.kwargs
+    if request.format is None or not (request.settings is None or request.settings.is_blank):
+        require_float(repository)
+    check_limits(repository.config)
+    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
+    kwargs.pop("torch_dtype", None)
+    config = _model_config(request)
+    shards = Shards(repository, mapped=request.format is not None and not kwargs.get("disable_mmap"))
+    source = open_as(request.cls, config, request.format or FLOATS, shards, dtype)
+    if unused := [key for key in source.extras if not _OPTIONAL.search(key)]:
+        logger.warning("%s does not use these tensors of %s: %s", request.cls.__name__, repository.label, some(unused))
+    if request.format is None:
+        settings = copy.copy(request.settings or AXQuantConfig())
+        weights, plan = _quantize(source, settings, _working_device(kwargs.get("device_map")))
+    else:
+        weights = {name: source.read(name) for names in source.units.values() for name in names}
+        settings, plan = _settings_of(weights, request.format), history(repository, request.format)
+    state, layouts = _state_dict(weights)
+    settings.__dict__["blueprint"] = Blueprint(layouts, plan)
+    if kwargs.get("generation_config") is None and repository.file("generation_config.json"):
+        kwargs["generation_config"] = GenerationConfig.from_pretrained(repository.folder)
+    # Hub kernels replace whole modules with code that expects float weights.
+    kwargs = {"use_kernels": False, **kwargs, "config": source.anatomy.model.config, "dtype": source.dtype}
+    result = from_pretrained(request.cls, None, *request.args, state_dict=state, quantization_config=settings, **kwargs)
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = repository.model
+    return result
+
+
+def _model_config(request: Request) -> PreTrainedConfig:
+    """As in Transformers, keywords that name a config field change it, and the rest stay in the request."""
+    config = request.kwargs.pop("config", None)
+    if not isinstance(config, PreTrainedConfig):
+        where = config or request.repository.folder
+        config, unused = request.cls.config_class.from_pretrained(where, return_unused_kwargs=True, **request.kwargs)
+        for key in request.kwargs.keys() - unused.keys():
+            del request.kwargs[key]
+    return without_quantization(config)
+
+
+def _working_device(device_map: Any) -> torch.device:
+    """Quantize on the accelerator that the model is bound for, and otherwise on the CPU."""
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return choose_device()
+    targets = device_map.values() if isinstance(device_map, dict) else [device_map]
+    return choose_device(next((target for target in targets if target not in (None, "cpu", "disk")), "cpu"))
+
+
+def _quantize(source: Source, settings: AXQuantConfig, device: torch.device) -> tuple[dict[str, Weight], Plan]:
+    with _Bar() as bar:
+        production = Production.prepare(source, settings, device, Monitor(bar.show))
+        require_memory(production.plan.nbytes + production.cost().memory, "Quantizing in from_pretrained")
+        weights: dict[str, Weight] = {}
+        accuracy, notes = {}, {}
+        for piece in production.pieces():
+            weights |= piece.weights
+            accuracy[piece.unit], notes[piece.unit] = piece.accuracy, piece.notes
+    return weights, with_measurements(production.plan, source.anatomy, accuracy, notes)
+
+
+def _settings_of(weights: dict[str, Weight], format: Format) -> AXQuantConfig:
+    """What `model.config.quantization_config` shows: the format, and the most common precision."""
+    bands = [band for weight in weights.values() if isinstance(weight, PackedWeight) for band in weight.bands]
+    precisions = [(band.bits, band.group_size) for band in bands]
+    settings = AXQuantConfig(format=format.name)
+    if precisions:
+        settings.bits, settings.group_size = max(sorted(set(precisions)), key=precisions.count)
+    return settings
+
+
+def _state_dict(weights: dict[str, Weight]) -> tuple[dict[str, Tensor], dict[str, PackedWeight]]:
+    state, layouts = {}, {}
+    for name, weight in weights.items():
+        if isinstance(weight, Tensor):
+            state[name] = weight.contiguous()
+        else:
+            path = name.removesuffix(".weight")
+            layouts[path] = weight.to("meta")
+            state |= {f"{path}.{key}": tensor for key, tensor in as_parameters(weight).items()}
+    return state, layouts
+
+
+class _Bar:
+    """Shows progress as Transformers does, and so obeys its switch for progress bars."""
+
+    def __init__(self) -> None:
+        self._stage, self._done = "", 0
+        self._bar: Any = None
+
+    def __enter__(self) -> "_Bar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def show(self, progress: Progress) -> None:
+        if not progress.total:
+            return
+        if progress.stage != self._stage or progress.done < self._done:
+            self.__exit__()
+            self._stage, self._done, self._bar = progress.stage, 0, tqdm(desc=progress.stage, total=progress.total)
+        self._bar.update(progress.done - self._done)
+        self._done = progress.done

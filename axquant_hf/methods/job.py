@@ -1,0 +1,69 @@
+"""What a method is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Source
+from ..packed import Grid, Weight
+from ..progress import Monitor
+
+
+class Settings(Protocol):
+    """The fields of `AXQuantConfig` that methods read. `None` leaves a value to the method."""
+
+    calibration: Any
+    nsamples: int | None
+    seqlen: int | None
+    iters: int | None
+    lr: float | None
+    minmax_lr: float | None
+    low_gpu_mem_usage: bool
+    seed: int
+
+
+@dataclass
+class Job:
+    source: Source
+    grids: dict[str, Grid]  # by module path, for the modules to pack
+    settings: Settings
+    device: torch.device
+    monitor: Monitor
+    finished: tuple[str, ...] = ()  # the units that an interrupted run already wrote
+    state: dict[str, Tensor] = field(default_factory=dict)  # `Piece.state` of the last of them
+    distributed: bool = False  # whether the ranks of `torch.distributed` share this job
+
+    def grid_of(self, name: str) -> Grid | None:
+        return self.grids.get(name.removesuffix(".weight")) if name.endswith(".weight") else None
+
+    def pending(self) -> list[str]:
+        return [unit for unit in self.source.units if unit not in self.finished]
+
+
+@dataclass
+class Piece:
+    """One finished unit of `Source.units`. Every rank yields the same weights, on the CPU."""
+
+    unit: str
+    weights: dict[str, Weight]
+    accuracy: float | None = None  # one minus a block's relative error
+    notes: list[str] = field(default_factory=list)
+    state: dict[str, Tensor] = field(default_factory=dict)  # what this rank needs to go on from here
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A rough forecast, made before the work starts."""
+
+    seconds: float
+    memory: int  # bytes at the peak
+    disk: int = 0  # bytes of resume state
+
+
+@dataclass(frozen=True)
+class Method:
+    run: Callable[[Job], Iterator[Piece]]  # yields `Job.pending()`, in order
+    cost: Callable[[Job], Cost]  # raises `ValueError` for a job that it cannot do

@@ -1,0 +1,69 @@
+"""The plan: each module's precision and size, before quantizing or as found in a checkpoint."""
+
+from dataclasses import asdict, dataclass, field, replace
+from math import prod
+from typing import Any
+
+FLOAT_BITS = 16
+PLAN_FILE = "axquant_plan.json"
+PLAN_SCHEMA = "axquant-hf.plan.v1"
+
+
+@dataclass(frozen=True)
+class ModulePlan:
+    path: str
+    role: str
+    block: int | None
+    shape: tuple[int, ...]
+    bits: int  # 16 for a module in float; the widest band where there are several
+    group_size: int | None
+    nbytes: int  # in the files
+    note: str = ""  # why the module differs from what was asked
+
+    @property
+    def parameters(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.bits < FLOAT_BITS
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: str  # the base model: a Hub id, or the last part of a folder's path
+    revision: str | None
+    format: str
+    method: str | None  # unknown for a checkpoint made elsewhere
+    modules: tuple[ModulePlan, ...]  # a tied head is listed under its embedding only
+    parameters: int  # of the whole model
+    nbytes: int  # of all tensors in the files
+    settings: dict[str, Any] = field(default_factory=dict)  # the recipe, free of local paths
+    accuracy: dict[str, float] = field(default_factory=dict)  # by block path; docs/formats.md defines it
+    notes: tuple[str, ...] = ()  # what the method had to work around
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.parameters
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": PLAN_SCHEMA, "bits_per_weight": self.bits_per_weight, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Plan":
+        fields = {key: value for key, value in record.items() if key not in ("schema_version", "bits_per_weight")}
+        modules = tuple(ModulePlan(**{**module, "shape": tuple(module["shape"])}) for module in record["modules"])
+        return cls(**{**fields, "modules": modules, "notes": tuple(record["notes"])})
+
+
+def join_gate_up(modules: list[ModulePlan], fused_paths: dict[str, str]) -> tuple[ModulePlan, ...]:
+    """List the experts' gate and up projections as Transformers' one parameter, where they are stored alike."""
+    joined: list[ModulePlan] = []
+    for module in modules:
+        fused, last = fused_paths.get(module.path), joined[-1] if joined else None
+        if fused and last and fused_paths.get(last.path) == fused and replace(last, path=module.path) == module:
+            experts, rows, columns = module.shape
+            joined[-1] = replace(module, path=fused, shape=(experts, 2 * rows, columns), nbytes=2 * module.nbytes)
+        else:
+            joined.append(module)
+    return tuple(joined)

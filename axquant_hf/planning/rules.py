@@ -1,0 +1,69 @@
+"""From defaults by role and the user's overrides to each module's precision."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import translate
+from typing import Any
+
+from ..errors import require_choice, suggest
+from .record import FLOAT_BITS
+from .sites import ROLES, Anatomy, Site
+
+
+@dataclass(frozen=True)
+class Precision:
+    bits: int
+    group_size: int
+    pinned: bool = False  # asked for by an override, so neither a default nor the planner may change it
+
+
+def parse_override(key: object, value: Any, bits: int, group_size: int) -> Precision:
+    """One entry of `overrides`. What it leaves out comes from `bits` and `group_size`."""
+    if not isinstance(key, str):
+        raise ValueError(f"The override {key!r} must be a role or a glob")
+    fields = value if isinstance(value, Mapping) else {"bits": value}
+    for field, number in fields.items():
+        require_choice(f"key in the override {key!r}:", field, ("bits", "group_size"))
+        if type(number) is not int:
+            raise ValueError(f"The override {key!r} needs a whole number for {field}, not {number!r}")
+    return Precision(fields.get("bits", bits), fields.get("group_size", group_size), pinned=True)
+
+
+def default_bits(role: str, bits: int) -> int:
+    return {"router": 8, "embedding": max(6, bits), "head": max(6, bits), "vision": FLOAT_BITS}.get(role, bits)
+
+
+def resolve(anatomy: Anatomy, bits: int, group_size: int, overrides: Mapping[str, Any]) -> dict[str, Precision]:
+    """Each site's precision. Globs beat roles, the last match wins, and tied modules take the wider setting."""
+    sites = anatomy.sites
+    chosen = {path: Precision(default_bits(site.role, bits), group_size) for path, site in sites.items()}
+    by_name: dict[str, list[Site]] = {}
+    for site in sites.values():
+        for name in _names(site):
+            by_name.setdefault(name, []).append(site)
+    for key in sorted(overrides, key=lambda key: key not in ROLES):
+        for site in _matches(key, by_name):
+            chosen[site.path] = parse_override(key, overrides[key], default_bits(site.role, bits), group_size)
+    for path in sites:
+        if (owner := anatomy.owner(path)) != path and owner in sites:
+            pair = [chosen[path], chosen[owner]]
+            chosen[path] = chosen[owner] = max(pair, key=lambda p: (p.bits, p.pinned, -p.group_size))
+    return chosen
+
+
+def _names(site: Site) -> set[str]:
+    """What an override may call a site. A vision wrapper's text model answers to its text-only paths too."""
+    paths = {site.path, site.fused_path}
+    return {site.role, *paths, *(path.replace("model.language_model.", "model.", 1) for path in paths)}
+
+
+def _matches(key: str, by_name: dict[str, list[Site]]) -> list[Site]:
+    if key in ROLES or key in by_name:
+        return by_name.get(key, [])
+    pattern = re.compile(translate(key))
+    found = [site for name, sites in by_name.items() if name not in ROLES and pattern.match(name) for site in sites]
+    if not found:
+        hint = suggest(key, ROLES) if key.isidentifier() else "A glob must match a whole path, as in '*.down_proj'."
+        raise ValueError(f"The override {key!r} matches no module. {hint}")
+    return found

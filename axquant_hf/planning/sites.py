@@ -1,0 +1,146 @@
+"""Find a model's blocks and packable modules, and give each module a role, without knowing the family."""
+
+import re
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+ROLES = ("embedding", "head", "attention", "linear_attention", "mlp", "expert", "shared_expert", "router", "vision")
+Kind = Literal["linear", "conv1d", "embedding", "stack", "router"]
+
+# The first pattern found in a module's path within its block decides.
+_BLOCK_ROLES = {
+    "router": re.compile(r"(^|\.)(router(\.\w+)?|shared_expert_gate|(mlp|moe|block_sparse_moe|feed_forward)\.gate)$"),
+    "shared_expert": re.compile(r"shared_(experts?|mlp)"),
+    "expert": re.compile(r"(^|\.)experts\."),
+    "linear_attention": re.compile(r"linear_attn|mamba|mixer"),
+    "attention": re.compile(r"attn|attention"),
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module whose weight can be packed."""
+
+    path: str
+    role: str
+    kind: Kind
+    shape: tuple[int, ...]  # [out, in] or [experts, out, in], also for Conv1D
+    block: int | None
+
+    @property
+    def in_features(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def parameters(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def fused_path(self) -> str:
+        """The path in Transformers, which joins the experts' gate and up projections."""
+        return re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", self.path) if self.kind == "stack" else self.path
+
+
+class Anatomy:
+    """The parts of a float model whose experts are split into stacks."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self._modules = dict(model.named_modules())
+        self._decoder = self._find_decoder()
+        self.blocks = self._find_blocks()  # paths, in order
+        self._block_list = self.blocks[0].rpartition(".")[0] + "."
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.tied: dict[str, str] = dict(model.all_tied_weights_keys)  # follower's name -> owner's
+        self.sites = {site.path: site for path in self._modules if (site := self._site(path))}
+
+    def block_of(self, name: str) -> int | None:
+        """The block that holds a module or tensor."""
+        index = name.removeprefix(self._block_list).partition(".")[0]
+        return int(index) if name.startswith(self._block_list) and index.isdigit() else None
+
+    def site_of(self, name: str) -> Site | None:
+        """The site whose weight has this name."""
+        return self.sites.get(name.removesuffix(".weight")) if name.endswith(".weight") else None
+
+    def is_vision(self, name: str) -> bool:
+        """Whether a module or tensor belongs to a tower beside the language model, or to its projector."""
+        is_composite = self.model.config.get_text_config() is not self.model.config
+        return is_composite and not name.startswith((self._decoder, "lm_head"))
+
+    def owner(self, path: str) -> str:
+        """The module whose weight this one shares; usually itself."""
+        return self.tied.get(f"{path}.weight", path).removesuffix(".weight")
+
+    def parameters(self) -> int:
+        """How many values the model stores, tied ones counted once."""
+        return sum(shape.numel() for name, shape in self.shapes.items() if name not in self.tied)
+
+    def units(self) -> dict[str, list[str]]:
+        """The names of the stored tensors in order of use: `stem`, each block by its path, `tail`, `vision`."""
+        units: dict[str, list[str]] = {unit: [] for unit in ("stem", *self.blocks, "tail", "vision")}
+        outside = "stem"
+        for name in self.shapes:
+            if name in self.tied:
+                continue
+            if (block := self.block_of(name)) is not None:
+                units[self.blocks[block]].append(name)
+                outside = "tail"
+            else:
+                units["vision" if self.is_vision(name) else outside].append(name)
+        return {unit: names for unit, names in units.items() if names}
+
+    def _find_decoder(self) -> str:
+        """The prefix of the innermost model around the token embedding."""
+        embedding = self.model.get_input_embeddings()
+        path = next(path for path, module in self._modules.items() if module is embedding)
+        while path and not isinstance(self._modules[path], PreTrainedModel):
+            path = path.rpartition(".")[0]
+        return f"{path}." if path else ""
+
+    def _find_blocks(self) -> list[str]:
+        for path, module in self._modules.items():
+            if isinstance(module, nn.ModuleList) and len(module) and path.startswith(self._decoder):
+                return [f"{path}.{index}" for index in range(len(module))]
+        raise ValueError(f"{type(self.model).__name__} has no list of blocks")
+
+    def _site(self, path: str) -> Site | None:
+        module: Any = self._modules[path]
+        weight = module._parameters.get("weight")
+        # A weight in another type than the model's is one that the family wants kept in float32.
+        if weight is None or weight.dtype != self.model.config.dtype:
+            return None
+        role = self._role(path, module)
+        kind = _kind(module, weight.ndim, role)
+        shape = tuple(weight.shape[::-1] if kind == "conv1d" else weight.shape)
+        return Site(path, role, kind, shape, self.block_of(path)) if kind else None
+
+    def _role(self, path: str, module: nn.Module) -> str:
+        if self.is_vision(path):
+            return "vision"
+        if isinstance(module, nn.Embedding):
+            return "embedding"
+        if self.block_of(path) is None:
+            return "mlp" if path.startswith(self._decoder) else "head"
+        return role_in_block(path.removeprefix(self._block_list))
+
+
+def role_in_block(path: str) -> str:
+    return next((role for role, pattern in _BLOCK_ROLES.items() if pattern.search(path)), "mlp")
+
+
+def _kind(module: nn.Module, ndim: int, role: str) -> Kind | None:
+    if isinstance(module, nn.Linear) and ndim == 2:
+        return "linear"
+    if isinstance(module, Conv1D):
+        return "conv1d"
+    if isinstance(module, nn.Embedding):
+        return "embedding"
+    if role == "router" and ndim == 2:
+        return "router"
+    return "stack" if type(module).__name__ == "Stack" else None

@@ -1,0 +1,75 @@
+"""The `HfQuantizer`: it gives a new model the packed modules into which Transformers then loads the weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from .config import QUANT_METHOD, AXQuantConfig
+from .nn import Packed, join_experts, pack_module, split_experts
+from .packed import PackedWeight
+from .planning import Plan
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What the loader hands to the quantizer, as the attribute `blueprint` of the config."""
+
+    layouts: dict[str, PackedWeight]  # by module path, on the meta device
+    plan: Plan
+
+
+@register_quantizer(QUANT_METHOD)
+class AXQuantQuantizer(HfQuantizer):
+    def __init__(self, quantization_config: AXQuantConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        blueprint: Blueprint | None = quantization_config.__dict__.pop("blueprint", None)
+        if blueprint is None:
+            raise ValueError("AXQuantConfig needs a model folder or Hub id with safetensors weights")
+        self.layouts, self.plan = blueprint.layouts, blueprint.plan
+        self.pre_quantized = True  # the weights are packed before Transformers sees them
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        split_experts(model)
+        for path in self.layouts:
+            pack_module(model.get_submodule(path), self.layouts[path])
+        tied: dict[str, str] = {}
+        for follower, owner in model.all_tied_weights_keys.items():
+            layout = self.layouts.get(owner.removesuffix(".weight"))
+            if layout is None:
+                tied[follower] = owner
+                continue
+            follower, owner = follower.removesuffix(".weight"), owner.removesuffix(".weight")
+            pack_module(model.get_submodule(follower), layout)
+            tied |= {f"{follower}.{name}": f"{owner}.{name}" for name in layout.tensors()}
+        if tied != model.all_tied_weights_keys:
+            model.all_tied_weights_keys, model._tied_weights_keys = tied, dict(tied)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        return []  # the weights arrive under the model's own names
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        for module in model.modules():
+            if isinstance(module, Packed):
+                module.unpack(module.decode())
+        join_experts(model)
+        if model.__dict__.pop("_tied_weights_keys", None):
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+            model.tie_weights()
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+            parameter.requires_grad_()
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

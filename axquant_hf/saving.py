@@ -1,0 +1,86 @@
+"""`save_pretrained` for a packed model: the real format, which its home runtime loads."""
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from accelerate.utils import align_module_device
+from transformers import PreTrainedModel
+
+from .assignment import describe_modules
+from .checkpoint.shards import INDEX_FILE, SIDECARS, UNINDEXED
+from .checkpoint.skeleton import build_skeleton
+from .formats import FORMATS
+from .inspection import with_modules
+from .methods import Piece
+from .nn import Packed
+from .packed import Weight
+from .planning import Anatomy, ModulePlan
+from .writer import DEFAULT_SHARD_SIZE, Writer, shard_bytes
+
+
+def save(
+    model: PreTrainedModel,
+    save_directory: str | os.PathLike,
+    is_main_process: bool = True,
+    state_dict: dict[str, Any] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str | None = None,
+    variant: str | None = None,
+    token: str | bool | None = None,
+    **kwargs: Any,
+) -> None:
+    """Files in the folder that belong to no checkpoint, such as a tokenizer, stay as they are."""
+    if variant is not None or (state_dict is not None and state_dict.keys() != model.state_dict().keys()):
+        raise ValueError("A packed model is saved whole, under its format's file names: omit variant and state_dict")
+    if not is_main_process:
+        return
+    folder = Path(save_directory)
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+        pieces, staged = Path(scratch, "pieces"), Path(scratch, "staged")
+        pieces.mkdir()
+        staged.mkdir()
+        _write(model, pieces, staged, shard_bytes(max_shard_size or DEFAULT_SHARD_SIZE))
+        _replace_checkpoint(staged, folder)
+    if push_to_hub:
+        options = {key: kwargs[key] for key in ("commit_message", "private", "create_pr") if key in kwargs}
+        model.push_to_hub(kwargs.get("repo_id", folder.name), token=token, max_shard_size=max_shard_size, **options)
+
+
+def _write(model: PreTrainedModel, pieces: Path, staged: Path, max_shard_bytes: int) -> None:
+    plan = model.hf_quantizer.plan
+    anatomy = Anatomy(build_skeleton(type(model), model.config, model.dtype))
+    writer = Writer(FORMATS[plan.format], anatomy, pieces)
+    modules: list[ModulePlan] = []
+    for unit, names in anatomy.units().items():
+        weights = {name: _weight(model, name) for name in names}
+        modules += describe_modules(weights, anatomy)
+        writer.add(Piece(unit, weights))
+    if model.can_generate():
+        model.generation_config.save_pretrained(staged)
+    writer.finish(staged, with_modules(plan, modules, anatomy), max_shard_bytes)
+
+
+def _weight(model: PreTrainedModel, name: str) -> Weight:
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    if hasattr(module, "base_layer"):
+        raise ValueError(f"{path} has an adapter. Save the adapter itself, or call merge_and_unload() first.")
+    with align_module_device(module):  # brings an offloaded module back for the moment
+        weight = module.packed if isinstance(module, Packed) and leaf == "weight" else getattr(module, leaf).detach()
+        return weight.to("cpu")
+
+
+def _replace_checkpoint(staged: Path, folder: Path) -> None:
+    """Without its config the folder is no checkpoint, so old and new files are never read together."""
+    new = sorted((path.name for path in staged.iterdir()), key=lambda name: name == "config.json")
+    side_files = [name for format in FORMATS.values() for name in format.side_files]
+    # A vision tower or prediction head that the loaded class left out may have its only copy in a sidecar here.
+    weights = [INDEX_FILE, "model.safetensors", "model-*-of-*.safetensors", *set(UNINDEXED) - set(SIDECARS)]
+    for pattern in ("config.json", *side_files, *weights):
+        for path in folder.glob(pattern):
+            path.unlink()
+    for name in new:
+        (staged / name).replace(folder / name)

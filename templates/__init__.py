@@ -1,0 +1,1 @@
+"""Named recipes and model card templates, shipped as package data."""

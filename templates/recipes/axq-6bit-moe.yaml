@@ -1,0 +1,11 @@
+# AXQuant's 6-bit policy with wider attention, as published for gpt-oss-120b.
+format: affine
+method: rtn
+bits: 6
+group_size: 64
+overrides:
+  embedding: 8
+  router: 8
+  attention: 8
+  linear_attention: 8
+  head: 16

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+# Hub kernels would be fetched from the network, and would replace the reference that we compare with.
+os.environ["USE_HUB_KERNELS"] = "0"
+
+import pytest
+import torch
+import transformers
+from tiny import save_tiny
+
+import axquant_hf  # noqa: F401
+
+transformers.utils.logging.disable_progress_bar()
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference checkpoints and data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **config_changes)` gives the folder of a small random model. Tests must not change it."""
+    folders = {}
+
+    def make(family, **changes):
+        key = repr((family, sorted(changes.items())))
+        if key not in folders:
+            folders[key] = save_tiny(family, tmp_path_factory.mktemp(family), **changes)
+        return folders[key]
+
+    return make
