@@ -1,0 +1,79 @@
+"""CPU kernels: vector code that Numba compiles for this processor, run on PyTorch's threads."""
+
+import os
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from ...packed import Band
+from ..reference import by_expert
+from .compiler import FEATURES
+from .emit import KINDS
+from .matrices import Matrix, scratch, sort_slots
+from .program import Program
+
+NAME = "numba"
+_MANY_TOKENS = int(os.environ.get("MANY", 96))  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
+_DECODED_AT_ONCE = 2**22  # weights; they stay in cache until they are used
+_WORTH_THREADS = 2**18  # multiplications
+_NATIVE_BFLOAT16 = not FEATURES.isdisjoint({"avx512bf16", "amx-bf16"})
+
+
+def supports(band: Band) -> bool:
+    return band.group_size % 32 == 0 and 2 <= band.bits <= 8
+
+
+def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
+    matrix, tokens = Matrix.of(band), x.shape[0]
+    if x.shape != (tokens, matrix.width) or band.codes.ndim != (2 if experts is None else 3):
+        raise ValueError(f"Cannot multiply {list(x.shape)} by codes of shape {list(band.codes.shape)}")
+    if not tokens or not matrix.rows:
+        return x.new_empty(tokens, matrix.rows)
+    count = 1 if experts is None else _check_experts(experts, tokens, band.codes.shape[0])
+    if tokens >= _MANY_TOKENS * count or x.dtype not in KINDS:
+        if experts is None:
+            return _dense(x, band)
+        return by_expert(x, experts, lambda rows, expert: _dense(rows, band.map_rows(itemgetter(expert))))
+    program = Program()
+    routes = None if experts is None else sort_slots(program, experts.long().contiguous(), count)
+    out = matrix.multiply(program, matrix.arrange(program, x.contiguous()), routes)
+    _run(program, tokens * matrix.rows * matrix.width)
+    return out.to(x.dtype)
+
+
+def decode(band: Band, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A matrix's band as floats."""
+    matrix, program = Matrix.of(band), Program()
+    out = scratch(matrix.rows, matrix.width, dtype=dtype)
+    if matrix.rows:
+        matrix.decode(program, out)
+        _run(program, matrix.rows * matrix.width)
+    return out
+
+
+def _run(program: Program, work: int) -> None:
+    program.run(torch.get_num_threads() if work >= _WORTH_THREADS else 1)
+
+
+def _check_experts(experts: Tensor, tokens: int, count: int) -> int:
+    if experts.shape != (tokens,):
+        raise ValueError(f"{tokens} tokens need as many experts, not {list(experts.shape)}")
+    low, high = (int(extreme) for extreme in torch.aminmax(experts))
+    if low < 0 or high >= count:
+        raise IndexError(f"Expert {low if low < 0 else high} is out of range for a stack of {count}")
+    return count
+
+
+def _dense(x: Tensor, band: Band) -> Tensor:
+    # PyTorch's 16-bit products are many times slower than float32 unless the processor has instructions for them.
+    dtype = x.dtype if x.dtype == torch.bfloat16 and _NATIVE_BFLOAT16 else torch.float32
+    inputs = x.to(torch.promote_types(x.dtype, dtype))
+    rows, step = band.codes.shape[0], max(256, _DECODED_AT_ONCE // band.width // 64 * 64)
+    with torch.autocast("cpu", enabled=False):
+        if rows <= step:
+            return (inputs @ decode(band, dtype).to(inputs.dtype).T).to(x.dtype)
+        out = x.new_empty(x.shape[0], rows)
+        for part in (slice(start, start + step) for start in range(0, rows, step)):
+            out[:, part] = inputs @ decode(band.map_rows(itemgetter(part)), dtype).to(inputs.dtype).T
+    return out

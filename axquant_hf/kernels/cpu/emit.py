@@ -1,0 +1,95 @@
+"""LLVM vector instructions, for the intrinsics. LLVM splits a vector of any length into the machine's registers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from .compiler import FEATURES
+
+Value = Any  # an `ir.Value`
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOAT32, BFLOAT16, FLOAT16 = 0, 1, 2  # the kinds of float in memory; registers always hold float32
+KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+LANES = 16 if "avx512f" in FEATURES else 8
+CONTRACT = ("contract",)  # a multiplication and an addition may become one instruction
+
+
+def item_size(kind: int) -> int:
+    return 4 if kind == FLOAT32 else 2
+
+
+def constant(element: ir.Type, values: Sequence[float]) -> Value:
+    return ir.VectorType(element, len(values))(list(values))
+
+
+def like(vector: Value, value: float, element: ir.Type | None = None) -> Value:
+    return constant(element or vector.type.element, [value] * vector.type.count)
+
+
+class Emitter:
+    """An `ir.IRBuilder` with a few more instructions. Addresses are int64."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.builder, name)
+
+    def intrinsic(self, name: str, result: ir.Type, *args: Value) -> Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.call(cgutils.get_or_insert_function(self.module, signature, f"llvm.{name}"), args)
+
+    def offset(self, address: Value, index: Value | int, size: int = 1) -> Value:
+        return self.add(address, I64(index * size) if isinstance(index, int) else self.mul(index, I64(size)))
+
+    def pointer(self, address: Value, pointee: ir.Type) -> Value:
+        return self.inttoptr(address, pointee.as_pointer())
+
+    def fetch(self, address: Value, element: ir.Type, lanes: int) -> Value:
+        return self.load(self.pointer(address, ir.VectorType(element, lanes)), align=1)
+
+    def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
+        """A lane past the end of `vector` is zero."""
+        return self.shuffle_vector(vector, vector.type(None), constant(I32, lanes))
+
+    def splat(self, scalar: Value, lanes: int) -> Value:
+        return self.shuffle(self.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0)), [0] * lanes)
+
+    def fma(self, a: Value, b: Value, c: Value | None) -> Value:
+        product = self.fmul(a, b, flags=CONTRACT)
+        return product if c is None else self.fadd(product, c, flags=CONTRACT)
+
+    def total(self, vector: Value) -> Value:
+        while (lanes := vector.type.count) > 1:
+            half = -(-lanes // 2)
+            vector = self.fadd(self.shuffle(vector, range(half)), self.shuffle(vector, range(half, 2 * half)))
+        return self.extract_element(vector, I32(0))
+
+    def read(self, address: Value, kind: int, lanes: int) -> Value:
+        floats = ir.VectorType(F32, lanes)
+        if kind == FLOAT32:
+            return self.fetch(address, F32, lanes)
+        if kind == FLOAT16:
+            return self.fpext(self.fetch(address, ir.HalfType(), lanes), floats)
+        words = self.zext(self.fetch(address, I16, lanes), ir.VectorType(I32, lanes))
+        return self.bitcast(self.shl(words, like(words, 16)), floats)
+
+    def write(self, address: Value, kind: int, vector: Value) -> None:
+        lanes = vector.type.count
+        if kind == FLOAT16:
+            vector = self.fptrunc(vector, ir.VectorType(ir.HalfType(), lanes))
+        elif kind == BFLOAT16:  # to the nearest, ties to even
+            words = self.bitcast(vector, ir.VectorType(I32, lanes))
+            odd = self.and_(self.lshr(words, like(words, 16)), like(words, 1))
+            rounded = self.lshr(self.add(self.add(words, like(words, 0x7FFF)), odd), like(words, 16))
+            rounded = self.select(self.fcmp_unordered("uno", vector, vector), like(words, 0x7FC0), rounded)
+            vector = self.trunc(rounded, ir.VectorType(I16, lanes))
+        self.store(vector, self.pointer(address, vector.type), align=1)
+
+    def prefetch(self, address: Value) -> None:
+        """Only a hint, so any address will do."""
+        import os
+        self.intrinsic("prefetch.p0", ir.VoidType(), self.pointer(address, I8), I32(0), I32(int(os.environ.get("LOC", 3))), I32(1))

@@ -1,0 +1,171 @@
+"""Unpack rows of codes in registers, straight from MLX's layout.
+
+A *block* is a run of columns that one vector covers: each lane takes `depth` consecutive codes, all of one group.
+The j-th code of every lane is then one mask away. Inputs are *arranged* to match: the j-th columns of all lanes
+side by side, divided by the power of two that the unshifted code carries. Each lane's sum follows, for the biases.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ...packed import Band
+from .compiler import FEATURES
+from .emit import BFLOAT16, F32, FLOAT32, I8, I16, I32, I64, KINDS, LANES, Emitter, Value, constant, item_size, like
+
+WORDS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
+
+
+class Coding(NamedTuple):
+    """What a kernel is compiled for. A float matrix has no groups, and its values are of the kind `scales`."""
+
+    bits: int
+    group_size: int
+    scales: int
+    biases: int | None = None
+    table: bool = False
+
+    @classmethod
+    def of(cls, band: Band) -> "Coding":
+        biases = None if band.biases is None else KINDS[band.biases.dtype]
+        return cls(band.bits, band.group_size, KINDS[band.scales.dtype], biases, band.levels is not None)
+
+    @property
+    def depths(self) -> list[int]:
+        """Deep blocks cover most of a row, and shallower ones the rest, so that no load passes its end."""
+        if not self.group_size:
+            return [1]
+        depths = []
+        for depth in (16, 8, 4, 2):
+            fits = depth * self.bits <= 32
+            if fits and self.group_size % (depth * LANES) == 0:
+                return [*depths, depth]
+            if fits and depth * LANES % self.group_size == 0:
+                depths.append(depth)
+        raise ValueError(f"groups of {self.group_size} are not a multiple of 32")
+
+    def weight(self, j: int) -> int:
+        """The factor that the j-th code of a lane carries. One that holds the sign bit has to be shifted down."""
+        return 1 if self.table or (j + 1) * self.bits == 32 else 1 << j * self.bits
+
+
+def for_blocks(e: Emitter, depths: list[int], width: Value, emit: Callable[[Value, int], None]) -> None:
+    """Loops that `emit(column, depth)` for each block of a row."""
+    start = I64(0)
+    for depth in depths:
+        stop = e.and_(width, I64(-depth * LANES))
+        with cgutils.for_range_slice(e.builder, start, stop, I64(depth * LANES)) as (column, _):
+            emit(column, depth)
+        start = stop
+
+
+def sums_at(e: Emitter, arranged: Value, width: Value, column: Value) -> Value:
+    """Where a block's sums are. A block has at least two columns a lane, so half the width is room enough."""
+    return e.offset(e.offset(arranged, width, 4), column, 2)
+
+
+def arrange_block(e: Emitter, coding: Coding, block: Value) -> tuple[list[Value], Value]:
+    """A block of inputs as one vector for each code of a lane, and the lanes' sums."""
+    parts = [block]
+    while (lanes := parts[0].type.count) > LANES:  # halving takes fewer shuffles than picking each part
+        parts = [e.shuffle(part, range(odd, lanes, 2)) for odd in (0, 1) for part in parts]
+    sums = parts[0]
+    for part in parts[1:]:
+        sums = e.fadd(sums, part)
+    return [e.fmul(part, like(part, 1 / coding.weight(j))) for j, part in enumerate(parts)], sums
+
+
+class Row:
+    """One row of a matrix, given the addresses of the matrix's codes, scales, biases and levels."""
+
+    def __init__(self, e: Emitter, coding: Coding, matrix: list[Value], width: Value, row: Value) -> None:
+        self.e, self.coding = e, coding
+        codes, self._scales, self._biases, self._levels = matrix
+        self.codes = e.offset(codes, e.mul(row, e.lshr(width, I64(3))), coding.bits)
+        self._first_group = e.mul(row, e.udiv(width, I64(coding.group_size or 1)))
+
+    def values(self, column: Value, depth: int) -> Iterator[Value]:
+        """The block's levels, `depth` vectors of them, each times its `Coding.weight`."""
+        e, coding = self.e, self.coding
+        address = e.offset(self.codes, e.lshr(column, I64(3)), coding.bits)
+        if not coding.group_size:
+            yield e.read(address, coding.scales, LANES)
+            return
+        words = self._words(address, depth * coding.bits)
+        for j in range(depth):
+            shifted = words if coding.weight(j) > 1 else e.lshr(words, like(words, j * coding.bits))
+            if coding.table:
+                yield self._look_up(shifted)
+            else:
+                yield e.sitofp(e.and_(shifted, like(words, (2**coding.bits - 1) * coding.weight(j))), FLOATS)
+
+    def scales(self, column: Value, depth: int) -> Value | None:
+        return self._statistic(self._scales, self.coding.scales, column, depth) if self.coding.group_size else None
+
+    def biases(self, column: Value, depth: int) -> Value | None:
+        kind = self.coding.biases
+        return None if kind is None else self._statistic(self._biases, kind, column, depth)
+
+    def _words(self, address: Value, bits: int) -> Value:
+        """`bits` bits of the stream at the bottom of each lane. What lies above them is arbitrary."""
+        e = self.e
+        if bits in (8, 16, 32):
+            return e.zext(e.fetch(address, ir.IntType(bits), LANES), WORDS)
+        size = bits * LANES // 8
+        starts = [divmod(lane * bits, 8) for lane in range(LANES)]
+        # Two loads of a power of two, which may overlap, cover the bytes exactly.
+        half = 1 << (size - 1).bit_length() - 1
+        low, high = e.fetch(address, I8, half), e.fetch(e.offset(address, size - half), I8, half)
+        wanted = [min(byte + i, size - 1) for byte, _ in starts for i in range(4)]
+        picks = constant(I32, [byte if byte < half else byte + 2 * half - size for byte in wanted])
+        words = e.bitcast(e.shuffle_vector(low, high, picks), WORDS)
+        return e.lshr(words, constant(I32, [shift for _, shift in starts]))
+
+    def _statistic(self, address: Value, kind: int, column: Value, depth: int) -> Value:
+        e, group_size = self.e, self.coding.group_size
+        address = e.offset(address, e.add(self._first_group, e.udiv(column, I64(group_size))), item_size(kind))
+        groups = [lane * depth // group_size for lane in range(LANES)]
+        count = groups[-1] + 1
+        if kind == FLOAT32:
+            return e.shuffle(e.read(address, kind, count), groups)
+        # Spread as integers first: a broadcast from memory and a shuffle within 128 bits are the cheapest steps.
+        run = e.fetch(address, I32, count // 2) if count > 1 else e.fetch(address, I16, 1)
+        if kind != BFLOAT16:
+            halves = e.shuffle(e.bitcast(run, ir.VectorType(ir.HalfType(), count)), groups)
+            return e.fpext(halves, FLOATS)
+        if count == 1:
+            words = e.bitcast(e.shuffle(run, [0] * 2 * LANES), WORDS)
+        else:
+            words = e.shuffle(run, [group // 2 for group in groups])
+        words = e.shl(words, constant(I32, [0 if group % 2 else 16 for group in groups]))
+        return e.bitcast(e.and_(words, like(words, -(2**16))), FLOATS)
+
+    def _look_up(self, codes: Value) -> Value:
+        """The levels of the codes at the bottom of the lanes."""
+        e, size = self.e, 2**self.coding.bits
+        if "avx2" in FEATURES and size <= 8 * LANES:
+            return self._permute(codes, 0, size)
+        codes, levels = e.and_(codes, like(codes, size - 1)), FLOATS(None)
+        for lane in map(I32, range(LANES)):
+            address = e.offset(self._levels, e.zext(e.extract_element(codes, lane), I64), 4)
+            levels = e.insert_element(levels, e.load(e.pointer(address, F32), align=1), lane)
+        return levels
+
+    def _permute(self, codes: Value, start: int, size: int) -> Value:
+        """Look up in a part of the table, held in registers. These instructions ignore an index's high bits."""
+        e = self.e
+
+        def table(start: int, size: int) -> Value:
+            levels = e.read(e.offset(self._levels, start, 4), FLOAT32, size)
+            return e.shuffle(levels, [lane % size for lane in range(LANES)])
+
+        if size <= LANES:
+            name = "x86.avx512.permvar.sf.512" if LANES == 16 else "x86.avx2.permps"
+            return e.intrinsic(name, FLOATS, table(start, size), codes)
+        if size == 32 and LANES == 16:
+            return e.intrinsic("x86.avx512.vpermi2var.ps.512", FLOATS, table(start, 16), codes, table(start + 16, 16))
+        half = size // 2
+        upper = e.icmp_signed("<", e.shl(codes, like(codes, 32 - half.bit_length())), WORDS(None))
+        return e.select(upper, self._permute(codes, start + half, half), self._permute(codes, start, half))
