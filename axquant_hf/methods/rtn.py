@@ -27,36 +27,60 @@ class Distortion:
         return 1 - (self.error / self.signal) ** 0.5 if self.signal else None
 
 
-def importance(groups: Tensor) -> Tensor:
-    """Without data, large weights are the best guess at those that matter. Plain squared error clips them."""
-    squares = groups.square()
-    return squares.div_(squares.mean(-1, keepdim=True).clamp_min_(1e-30)).add_(1)
+def guess_importance(matrix: Tensor, device: torch.device) -> Tensor:
+    """How much each input channel matters, judged from the weights alone.
+
+    Training gives a channel with large activations small weights, apart from a few very large ones that read it on
+    purpose. So a column counts for more the smaller its typical weight, and the heavier its tail.
+    """
+    if len(matrix) < 64:  # too few rows to tell
+        return torch.ones(matrix.shape[1], device=device)
+    moments = torch.zeros(2, matrix.shape[1], device=device)
+    for chunk in _chunks(matrix, device):
+        moments += torch.stack([chunk.abs().sum(0), chunk.square().sum(0)]) / len(matrix)
+    unit = moments[0].mean().clamp_min(1e-15)
+    typical, power = moments[0] / unit, moments[1] / unit**2
+    return (power / typical.clamp_min(0.02) ** 4).clamp(1e-2, 1e4)
 
 
-def round_to_nearest(
-    weight: Tensor, grid: Grid, device: torch.device, distortion: Distortion | None = None
-) -> PackedWeight:
-    """Pack `[..., out, in]`, working on `device`. The result is on the CPU."""
-    in_features = weight.shape[-1]
-    step = max(1, _CHUNK.get(device.type, 2**25) // in_features)
-    packed: dict[str, Tensor] = {}
-    rows, done = weight.reshape(-1, in_features), 0
-    for chunk in rows.split(step):
-        groups = grid.transform(chunk.to(device).float().contiguous()).unflatten(-1, (-1, grid.group_size))
-        scales, biases = grid.fit(groups, importance(groups) if not grid.rotation else groups.new_ones(1))
+def _chunks(matrix: Tensor, device: torch.device) -> Iterator[Tensor]:
+    for chunk in matrix.split(max(1, _CHUNK.get(device.type, 2**25) // matrix.shape[1])):
+        yield chunk.to(device).float().contiguous()
+
+
+def _round_rows(
+    matrix: Tensor, grid: Grid, device: torch.device, distortion: Distortion | None, is_table: bool
+) -> Iterator[PackedWeight]:
+    in_features = matrix.shape[1]
+    # A rotation mixes the channels, and an embedding's columns are outputs.
+    even = grid.rotation or is_table
+    importance = torch.ones(1, device=device) if even else grid.transform(guess_importance(matrix, device))
+    for chunk in _chunks(matrix, device):
+        groups = grid.transform(chunk).unflatten(-1, (-1, grid.group_size))
+        scales, biases = grid.fit(groups, importance if even else importance.view(-1, grid.group_size))
         codes = grid.encode(groups, scales, biases)
         if distortion is not None:
             distortion.error += grid.decode(codes, scales, biases).sub_(groups).square_().sum().item()
             distortion.signal += groups.square().sum().item()
-        part = grid.pack(codes, scales, biases, in_features)
-        for name, tensor in part.tensors().items():
-            if name == "levels":
-                packed[name] = tensor.cpu()
-                continue
-            if name not in packed:
-                packed[name] = tensor.new_empty(*weight.shape[:-1], tensor.shape[-1], device="cpu")
-            packed[name].view(len(rows), -1)[done : done + len(chunk)] = tensor
-        done += len(chunk)
+        yield grid.pack(codes, scales, biases, in_features)
+
+
+def round_to_nearest(
+    weight: Tensor, grid: Grid, device: torch.device, distortion: Distortion | None = None, is_table: bool = False
+) -> PackedWeight:
+    """Pack `[..., out, in]`, working on `device`. The result is on the CPU. `is_table` marks an embedding."""
+    packed: dict[str, Tensor] = {}
+    done = 0
+    for matrix in weight if weight.ndim == 3 else [weight]:
+        for part in _round_rows(matrix, grid, device, distortion, is_table):
+            for name, tensor in part.tensors().items():
+                if name == "levels":
+                    packed[name] = tensor.cpu()
+                    continue
+                if name not in packed:
+                    packed[name] = tensor.new_empty(*weight.shape[:-1], tensor.shape[-1], device="cpu")
+                packed[name].flatten(0, -2)[done : done + len(tensor)] = tensor
+            done += part.shape[0]
     return part.with_tensors(packed)
 
 
@@ -75,7 +99,8 @@ def round_unit(job: Job, unit: str) -> Piece:
         job.monitor.check()
         weights[name] = weight = read_finite(job, name)
         if grid := job.grid_of(name):
-            weights[name] = round_to_nearest(job.source.orient(name, weight), grid, job.device, distortion)
+            is_table = job.source.anatomy.sites[name.removesuffix(".weight")].kind == "embedding"
+            weights[name] = round_to_nearest(job.source.orient(name, weight), grid, job.device, distortion, is_table)
     return Piece(unit, weights, distortion.accuracy)
 
 
