@@ -9,6 +9,9 @@ from .pipeline import plan, quantize
 from .planning import ModulePlan, Plan
 from .planning.recipes import recipe_names
 from .progress import Cancelled, Progress
+from .resources import available_memory, choose_device, require_disk
+from .resources import size as format_size
+from .texts import read_text
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,12 +21,17 @@ __all__ = [
     "ModulePlan",
     "Plan",
     "Progress",
+    "available_memory",
+    "choose_device",
     "evaluate",
+    "format_size",
     "inspect",
     "kernel_name",
     "plan",
     "quantize",
+    "read_text",
     "recipe_names",
+    "require_disk",
 ]
 
 hook.install()

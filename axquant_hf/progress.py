@@ -15,6 +15,7 @@ class Progress:
     stage: str
     done: int = 0
     total: int = 0
+    seconds: float | None = None  # the forecast for the whole run, on the message that gives it
 
 
 class Cancelled(Exception):
@@ -32,10 +33,10 @@ class Monitor:
         if self.cancel is not None and self.cancel.is_set():
             raise Cancelled("cancelled")
 
-    def report(self, stage: str, done: int = 0, total: int = 0) -> None:
+    def report(self, stage: str, done: int = 0, total: int = 0, seconds: float | None = None) -> None:
         self.check()
         if self.progress is not None:
-            self.progress(Progress(stage, done, total))
+            self.progress(Progress(stage, done, total, seconds))
 
     def track(self, stage: str, items: Sequence[T]) -> Iterator[T]:
         for done, item in enumerate(items):

@@ -30,8 +30,8 @@ _TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 def copy_side_files(repository: Repository, folder: Path) -> None:
-    repository.fetch(_KEPT, ignore=["*/*"])
-    repository.fetch([_TEMPLATES])
+    # The Hub's patterns match across folders. This leaves out the likes of onnx/ and original/, but not the templates.
+    repository.fetch([*_KEPT, _TEMPLATES], ignore=["[!a]*/*"])
     dropped = (*_DROPPED, ".*", *(name for format in FORMATS.values() for name in format.side_files))
     for pattern in (*_KEPT, _TEMPLATES):
         for path in repository.folder.glob(pattern):

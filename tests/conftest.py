@@ -7,6 +7,7 @@ os.environ["USE_HUB_KERNELS"] = "0"
 import pytest
 import torch
 import transformers
+from loopback_hub import WRITE_TOKEN, LoopbackHub
 from tiny import save_tiny
 
 import axquant_hf  # noqa: F401
@@ -40,3 +41,10 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return make
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A Hub on this machine, which the real client uses for the length of the test."""
+    with LoopbackHub() as server, server.connected(tmp_path / "hf", WRITE_TOKEN):
+        yield server
