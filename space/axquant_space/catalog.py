@@ -1,0 +1,141 @@
+"""The measured quantizations on show: the bot's index on the Hub, or a local folder of its results."""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from . import hub
+from .messages import explain
+
+RESULT_FILE = "axquant_result.json"
+CLOSE_KL = 0.05  # the most that a recommended quantization may lose
+_INDEX_SCHEMA = "axquant-bot.index.v1"
+_INDEX_SECONDS = 300
+
+RepoId = Annotated[str, Field(pattern=f"^{hub.REPO_ID}$")]
+Commit = Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
+
+
+@dataclass(frozen=True)
+class Model:
+    """Something to load: a folder that the host chose, or a commit on the Hub."""
+
+    name: str
+    commit: str | None = None
+    folder: Path | None = None
+    base: "Model | None" = None
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition("/")[2] + ("" if self.base else " (base)")
+
+
+class Result(BaseModel, frozen=True, allow_inf_nan=False, str_max_length=1000):
+    """The part of the bot's record that the page shows. All of its strings are outside text."""
+
+    schema_version: Literal["axquant-bot.result.v1"] = "axquant-bot.result.v1"
+    repo: RepoId
+    commit: Commit | None = None
+    base: RepoId
+    base_commit: Commit | None = None
+    recipe: str
+    format: str
+    method: str
+    license: str | None = None
+    parameters: PositiveInt
+    bits_per_weight: PositiveFloat
+    bytes: PositiveInt
+    base_bytes: PositiveInt
+    perplexity: PositiveFloat
+    base_perplexity: PositiveFloat
+    kl: float
+    top1: NonNegativeFloat
+    protocol: str
+    tokens_per_second: NonNegativeFloat | None = None
+    peak_memory_bytes: NonNegativeFloat | None = None
+    device: str | None = None
+    install: Annotated[str, Field(pattern=r"^[\w\[\],@+:/.~ -]+$")] | None = None  # it goes into a shell command
+
+    @property
+    def name(self) -> str:
+        return self.repo.partition("/")[2]
+
+    @property
+    def memory(self) -> float:
+        """Mapped weights count towards a measured peak only once they are read, and a long run reads them all."""
+        return max(self.peak_memory_bytes or 0, self.bytes)
+
+    @property
+    def perplexity_change(self) -> float:
+        return self.perplexity / self.base_perplexity - 1
+
+
+def recommend(results: list[Result]) -> Result | None:
+    """Of the largest base that has any, the smallest close quantization. If none is close, the closest."""
+    if close := [result for result in results if result.kl <= CLOSE_KL]:
+        return min(close, key=lambda result: (-result.parameters, result.bytes))
+    return min(results, key=lambda result: result.kl, default=None)
+
+
+class Catalog:
+    def __init__(self, source: str | Path) -> None:
+        """`source` is a folder, or the id of the dataset repo that holds the index."""
+        folder = Path(source).expanduser()
+        self.folder, self._repo = folder.resolve() if folder.is_dir() else None, str(source)
+        if self.folder is None and not re.fullmatch(hub.REPO_ID, self._repo):
+            raise SystemExit(f"AXQUANT_INDEX: {source} is neither a folder nor the id of a dataset repo")
+        self.results: dict[str, Result] = {}
+        self.models: dict[str, Model] = {}  # the results and their bases, by name
+        self.problem = ""
+        self._lock, self._fresh_until = threading.Lock(), 0.0
+
+    def refresh(self) -> None:
+        """Read the source again if it may have changed. After a failure, what was read last stays on show."""
+        with self._lock:
+            if time.monotonic() < self._fresh_until:
+                return
+            try:
+                self._take(list(self._read_folder(self.folder)) if self.folder else self._read_index())
+                self._fresh_until = 0 if self.folder else time.monotonic() + _INDEX_SECONDS
+            except Exception as error:
+                self.problem = f"The list of models could not be read. {explain(error)}"
+
+    def _take(self, records: list[tuple[Any, Path | None]]) -> None:
+        results, models = {}, {}
+        for record, folder in records:
+            with suppress(ValidationError):
+                result = Result.model_validate(record)
+                base = Model(result.base, result.base_commit)
+                results[result.repo] = result
+                models |= {base.name: base, result.repo: Model(result.repo, result.commit, folder, base)}
+        left_out = len(records) - len(results)
+        self.results, self.models = results, models
+        self.problem = f"Left out as unreadable or repeated: {left_out} of {len(records)} results." if left_out else ""
+
+    def _read_index(self) -> list[tuple[Any, Path | None]]:
+        index = _parse(hub.read_record(self._repo, "index.json", repo_type="dataset"))
+        match index:
+            case {"schema_version": version, "results": list(records)} if version == _INDEX_SCHEMA:
+                return [(record, None) for record in records]
+        raise ValueError(f"index.json is not in the format {_INDEX_SCHEMA}.")
+
+    @staticmethod
+    def _read_folder(folder: Path) -> Iterator[tuple[Any, Path | None]]:
+        for path in sorted(folder.glob(f"**/{RESULT_FILE}")):
+            if not any(part.startswith(".") for part in path.relative_to(folder).parts):  # those are unfinished
+                yield _parse(path.read_bytes()), path.parent
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except ValueError:
+        return None
