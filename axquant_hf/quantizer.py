@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .config import QUANT_METHOD, AXQuantConfig
-from .nn import Packed, join_experts, pack_module, split_experts
+from .nn import Packed, fused, join_experts, pack_module, split_experts
 from .packed import PackedWeight
 from .planning import Plan
 
@@ -47,10 +47,14 @@ class AXQuantQuantizer(HfQuantizer):
         if tied != model.all_tied_weights_keys:
             model.all_tied_weights_keys, model._tied_weights_keys = tied, dict(tied)
 
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        fused.install(model)
+
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         return []  # the weights arrive under the model's own names
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        fused.uninstall(model)
         for module in model.modules():
             if isinstance(module, Packed):
                 module.unpack(module.decode())

@@ -27,7 +27,7 @@ def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., int]:
     def address(*constants: Any) -> int:
         function = factory(*constants)
         # One cache index for each variant: processes that add variants to a shared one can mix up their entries.
-        digest = hashlib.sha256(_SOURCES + repr((_TARGET, constants)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(_SOURCES + repr((__name__, _TARGET, constants)).encode()).hexdigest()[:16]
         function.__qualname__ = f"{factory.__name__}_{digest}"
         signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
         try:

@@ -1,0 +1,181 @@
+"""Route a decoder's single-token calls to the device's fused step, whenever that gives the plain result."""
+
+import importlib
+import inspect
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+
+from ...kernels import backends, reference
+from .step import Call, Step
+from .structure import FAMILIES, Decoder, recognise
+from .watch import Watch, observed
+
+logger = logging.getLogger("axquant_hf")
+CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+_UNDERSTOOD = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict", CACHE}
+_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+_EXACT_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+
+
+class Fusion:
+    """A decoder's fused step, built at first use and again whenever the model has changed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watch: Watch | None = None
+        self._decoder: Decoder | None = None
+        self.step: Step | None = None
+        self.reread = False  # settings such as a router's `top_k` are too many to watch, and are read once a prompt
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, ()  # a copy of the model builds its own
+
+    def current(self, body: Any) -> Step | None:
+        with self._lock:
+            watch, reread, self.reread = self._watch, self.reread, False
+            if watch is None or not watch.unchanged() or (reread and self.step and recognise(body) != self._decoder):
+                self._watch = self.step = None
+                watch = Watch(body)
+                self._decoder = None if watch.intercepted() else recognise(body)
+                self._watch, self.step = watch, self._decoder and _build(body, self._decoder)
+            return self.step
+
+
+class Fused(nn.Module):
+    """Mixed into the class of a decoder's body."""
+
+    fusion: Fusion
+    plain_class: Any
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.fusion = Fusion()  # lets go of the weights before `.to()` replaces them
+        return super()._apply(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.plain_class,), self.__getstate__()
+
+
+def _blank(plain_class: type) -> Any:
+    return object.__new__(_fused_class(plain_class))
+
+
+@cache
+def _fused_class(cls: Any) -> type:
+    is_moe = "Moe" in str(inspect.signature(cls.forward).return_annotation)
+    output = MoeModelOutputWithPast if is_moe else BaseModelOutputWithPast
+
+    @wraps(cls.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            call = None if args else _as_call(self, kwargs)
+            if call is None:
+                self.fusion.reread = True
+            elif (step := self.fusion.current(self)) and (hidden := step(call)) is not None:
+                return output(last_hidden_state=hidden, **{CACHE: call.cache})
+        return cls.forward(self, *args, **kwargs)
+
+    # Transformers keys its registries by the class's name and module.
+    members = {"forward": forward, "plain_class": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
+    return type(cls.__name__, (Fused, cls), members)
+
+
+def install(model: nn.Module) -> None:
+    bodies: list[Any] = [module for module in model.modules() if hasattr(module, "embed_tokens")]
+    for body in bodies:
+        stock = type(body).__module__.startswith("transformers.models.") and not isinstance(body, Fused)
+        if stock and getattr(getattr(body, "config", None), "model_type", None) in FAMILIES:
+            body.__class__, body.fusion = _fused_class(type(body)), Fusion()
+
+
+def uninstall(model: nn.Module) -> None:
+    for body in [module for module in model.modules() if isinstance(module, Fused)]:
+        del body.fusion
+        body.__class__ = body.plain_class
+
+
+def is_fused(model: nn.Module) -> bool:
+    """Whether the model had a fused step when it last decoded."""
+    return any(isinstance(module, Fused) and module.fusion.step is not None for module in model.modules())
+
+
+def _as_call(body: Any, kwargs: dict[str, Any]) -> Call | None:
+    """The arguments of `forward`, if they ask for a decode step and nothing more."""
+    ids, embeddings, mask, positions, cache = map(
+        kwargs.get, ("input_ids", "inputs_embeds", "attention_mask", "position_ids", CACHE)
+    )
+    if (ids is None) == (embeddings is None) or not isinstance(cache, Cache) or os.environ.get("AXQUANT_FUSED") == "0":
+        return None
+    weight, new = body.norm.weight, embeddings if ids is None else ids
+    if new.shape[1:] != ((1, len(weight)) if ids is None else (1,)) or (ids is None and new.dtype != weight.dtype):
+        return None
+    settings = vars(body.config)
+    if (
+        any(value is not None and value is not False for key, value in kwargs.items() if key not in _UNDERSTOOD)
+        or any(settings.get(name) for name in _EXTRA_OUTPUTS)
+        or not kwargs.get("return_dict", settings.get("return_dict", True))
+        or settings.get("is_causal") is False
+        or body.config._attn_implementation not in _EXACT_ATTENTION
+        or observed(weight.device)
+        or getattr(cache, "offloading", True)
+        or len(cache.layers) < len(body.layers)
+    ):
+        return None
+    past, batch = cache.get_seq_length(_first_attention(cache)), new.shape[0]
+    if not isinstance(past, int) or not past or not batch:
+        return None
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == (batch, past + 1)):
+        return None
+    if positions is None:
+        positions = torch.full((1, 1), past, device=weight.device)
+    if positions.shape[-2:] not in ((1, 1), (batch, 1)):
+        return None
+    if any(tensor is not None and tensor.device != weight.device for tensor in (new, mask, positions)):
+        return None
+    return Call(ids, embeddings, positions, mask, cache, past)
+
+
+def _first_attention(cache: Any) -> int:
+    return next((index for index, layer in enumerate(cache.layers) if hasattr(layer, "keys")), 0)
+
+
+def _builder(device_type: str) -> Callable[[Decoder], Step | None] | None:
+    name = f"{__package__}.{device_type}"
+    if backends.backend_for(device_type) is reference or find_spec(name) is None:
+        return None
+    return importlib.import_module(name).build
+
+
+def _build(body: Any, decoder: Decoder) -> Step | None:
+    try:
+        build = _builder(decoder.device.type)
+        with torch.inference_mode(False), torch.no_grad():  # its buffers outlive the caller's mode
+            step = build and build(decoder)
+        if step is None or any(_agrees(body, decoder, step, seed) for seed in range(3)):
+            return step
+        problem = "disagrees with the plain one"
+    except Exception as failure:  # compilers and drivers fail in their own ways
+        problem = f"failed ({failure})"
+    logger.warning("The fused decode step %s; the model's own code takes over, which is slower", problem)
+    return None
+
+
+def _agrees(body: Any, decoder: Decoder, step: Step, seed: int) -> bool:
+    """Decode the last of a few random tokens both ways. Rounding can tip a router, so one miss proves nothing."""
+    generator, past = torch.Generator().manual_seed(seed), 4
+    ids = torch.randint(decoder.embedding.num_embeddings, (1, past + 1), generator=generator, device="cpu")
+    ids, cache, plain = ids.to(decoder.device), DynamicCache(config=body.config), body.plain_class.forward
+    expected = plain(body, input_ids=ids, use_cache=False, return_dict=True)[0][:, past:].float()
+    plain(body, input_ids=ids[:, :past], use_cache=True, **{CACHE: cache})
+    hidden = step(Call(ids[:, past:], None, torch.full((1, 1), past, device=decoder.device), None, cache, past))
+    tolerance = 2e-3 if decoder.dtype == torch.float32 else 0.1
+    return hidden is not None and bool((hidden - expected).norm() <= tolerance * expected.norm())
