@@ -3,8 +3,9 @@
 import importlib
 import logging
 import os
+from collections.abc import Callable
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -55,18 +56,27 @@ def kernel_name(device: torch.device | str) -> str:
 def matmul(x: Tensor, band: Band, experts: Tensor | None) -> Tensor:
     # One verdict for each kind of band and each order of magnitude of tokens, since backends switch paths on both.
     size = (x.shape[0] - 1).bit_length() // 2
-    key = (
-        x.device.type,
-        x.dtype,
-        band.bits,
-        band.group_size,
-        band.scales.dtype,
-        band.levels is None,
-        experts is None,
-        size,
-    )
+    key = (x.device.type, *_kind(band), x.dtype, experts is None, size)
     backend = _verdicts.get(key) or _verdicts.setdefault(key, _audition(x, band, experts))
     return (backend if backend.supports(band) else reference).matmul(x, band, experts)
+
+
+def decode(band: Band) -> Tensor:
+    """A matrix's band as float32. A backend may have a `decode` of its own for this."""
+    key = (band.codes.device.type, *_kind(band))
+    backend: Any = _verdicts.get(key)
+    if backend is None:
+        backend = backend_for(band.codes.device.type)
+        if not (hasattr(backend, "decode") and backend.supports(band) and band.codes.numel()):
+            return band.decode()
+        sample = band.map_rows(lambda tensor: tensor[:64])
+        backend = _verdicts[key] = _judge(backend, band, lambda: backend.decode(sample, torch.float32), sample.decode())
+    return band.decode() if backend is reference or not backend.supports(band) else backend.decode(band, torch.float32)
+
+
+def _kind(band: Band) -> tuple:
+    biases = None if band.biases is None else band.biases.dtype
+    return band.bits, band.group_size, band.scales.dtype, biases, band.levels is None
 
 
 def _audition(x: Tensor, band: Band, experts: Tensor | None) -> Backend:
@@ -77,8 +87,12 @@ def _audition(x: Tensor, band: Band, experts: Tensor | None) -> Backend:
     probe = torch.randn(min(len(x), 256), x.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(x)
     routes = None if experts is None else torch.arange(len(probe), device=x.device) % len(sample.codes)
     expected = reference.matmul(probe.float(), sample, routes)
+    return _judge(backend, band, lambda: backend.matmul(probe, sample, routes), expected)
+
+
+def _judge(backend: Backend, band: Band, compute: Callable[[], Tensor], expected: Tensor) -> Backend:
     try:
-        error = (backend.matmul(probe, sample, routes) - expected).norm()
+        error = (compute() - expected).norm()
         problem = None if error <= 0.02 * expected.norm() + 1e-6 else "disagrees with the plain decode"
     except Exception as failure:  # compilers and drivers fail in their own ways
         problem = f"failed ({failure})"

@@ -24,7 +24,8 @@ def lookup(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The rows `ids` of a matrix."""
     flat = ids.flatten()
     rows = tuple(band.map_rows(lambda tensor: tensor.index_select(0, flat)) for band in weight.bands)
-    stored = torch.cat([band.decode() for band in rows], -1)
+    decode = Band.decode if torch.compiler.is_compiling() else backends.decode
+    stored = decode(rows[0]) if len(rows) == 1 else torch.cat([decode(band) for band in rows], -1)
     return weight.restore(stored).to(dtype).reshape(*ids.shape, weight.in_features)
 
 

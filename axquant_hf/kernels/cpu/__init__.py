@@ -10,11 +10,13 @@ from ...packed import Band
 from ..reference import by_expert
 from .compiler import FEATURES
 from .emit import KINDS
-from .matrices import Matrix, scratch, sort_slots
+from .matrices import Matrix, sort_slots
 from .program import Program
 
 NAME = "numba"
-_MANY_TOKENS = int(os.environ.get("MANY", 96))  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
+_MANY_TOKENS = int(
+    os.environ.get("MANY", 96)
+)  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
 _DECODED_AT_ONCE = 2**22  # weights; they stay in cache until they are used
 _WORTH_THREADS = 2**18  # multiplications
 _NATIVE_BFLOAT16 = not FEATURES.isdisjoint({"avx512bf16", "amx-bf16"})
@@ -45,7 +47,7 @@ def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
 def decode(band: Band, dtype: torch.dtype = torch.float32) -> Tensor:
     """A matrix's band as floats."""
     matrix, program = Matrix.of(band), Program()
-    out = scratch(matrix.rows, matrix.width, dtype=dtype)
+    out = program.scratch(matrix.rows, matrix.width, dtype=dtype)
     if matrix.rows:
         matrix.decode(program, out)
         _run(program, matrix.rows * matrix.width)

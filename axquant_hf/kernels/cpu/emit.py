@@ -92,4 +92,7 @@ class Emitter:
     def prefetch(self, address: Value) -> None:
         """Only a hint, so any address will do."""
         import os
-        self.intrinsic("prefetch.p0", ir.VoidType(), self.pointer(address, I8), I32(0), I32(int(os.environ.get("LOC", 3))), I32(1))
+
+        self.intrinsic(
+            "prefetch.p0", ir.VoidType(), self.pointer(address, I8), I32(0), I32(int(os.environ.get("LOC", 3))), I32(1)
+        )

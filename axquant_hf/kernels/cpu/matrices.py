@@ -1,23 +1,22 @@
 """Add products with a matrix to a program."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...packed import Band
-from . import products, routing
+from ...packed import Band, PackedWeight, Weight
+from . import products, routing, rows
 from .emit import KINDS
 from .program import Order, Program
 from .unpacking import Coding
 
-_CHUNK = int(os.environ.get("CHUNK", 2**17))  # bytes of codes in a task: long enough to stream, short enough to stay in cache for the next tokens
-
-
-def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+_CHUNK = int(
+    os.environ.get("CHUNK", 2**17)
+)  # bytes of codes in a task: long enough to stream, short enough to stay in cache for the next tokens
 
 
 class Routes(NamedTuple):
@@ -30,7 +29,9 @@ class Routes(NamedTuple):
 
 def sort_slots(program: Program, experts: Tensor, count: int) -> Routes:
     slots = experts.numel()
-    cursors, runs, order = (scratch(*s, dtype=torch.int64) for s in ((count,), (min(slots, count), 3), (slots,)))
+    cursors, runs, order = (
+        program.scratch(*s, dtype=torch.int64) for s in ((count,), (min(slots, count), 3), (slots,))
+    )
     program.add(routing.sort_slots(), 1, experts, slots, count, cursors, runs, order)
     return Routes(experts, runs, order)
 
@@ -63,15 +64,15 @@ class Matrix:
 
     def arrange(self, program: Program, x: Tensor, column: int = 0) -> Tensor:
         """The columns of `x` from `column`, as `multiply` reads them."""
-        rows, stride = x.shape
-        out = scratch(rows, self.width * 3 // 2)
-        program.add(products.arrange(self.coding, KINDS[x.dtype]), rows, x, stride, column, out, self.width)
+        tokens, stride = x.shape
+        out = program.scratch(tokens, self.width * 3 // 2)
+        program.add(products.arrange(self.coding, KINDS[x.dtype]), tokens, x, stride, column, out, self.width)
         return out
 
     def multiply(self, program: Program, x: Tensor, routes: Routes | None, order: Order = Order.AFTER) -> Tensor:
         """float32 `[slots, rows]`. If there are more slots than rows of `x`, consecutive slots share a row."""
         slots, matrices = (x.shape[0], 1) if routes is None else (routes.order.shape[0], routes.runs.shape[0])
-        out, chunk = scratch(slots, self.rows), self._chunk(matrices)
+        out, chunk = program.scratch(slots, self.rows), self._chunk(matrices)
         program.add(
             products.multiply(self.coding),
             matrices * -(-self.rows // chunk),
@@ -91,3 +92,56 @@ class Matrix:
         threads = -(-torch.get_num_threads() // matrices)
         tasks = threads * -(-self.rows * self.width * self.coding.bits // (8 * _CHUNK * threads))
         return products.ROWS * -(-self.rows // (tasks * products.ROWS))
+
+
+def project(program: Program, x: Tensor, weights: Sequence[Weight], routes: Routes | None = None) -> list[Tensor]:
+    """Float32 `x` times each weight, side by side. Weights that want the same form of the input share it."""
+    forms: dict[Any, Tensor] = {}
+    products: list[list[tuple[Matrix, Tensor]]] = []
+    for weight in weights:
+        if isinstance(weight, Tensor):
+            products.append([(Matrix.of(weight), x)])
+            continue
+        form = (weight.width, weight.rotation, id(weight.permutation), id(weight.channel_scale))
+        if form not in forms:
+            forms[form] = _transform(program, x, weight, routes)
+        products.append([])
+        column = 0
+        for matrix in map(Matrix.of, weight.bands):
+            if (key := (form, matrix.coding, column, matrix.width)) not in forms:
+                forms[key] = matrix.arrange(program, forms[form], column)
+            products[-1].append((matrix, forms[key]))
+            column += matrix.width
+    orders = iter([Order.AFTER])
+    results = [
+        [matrix.multiply(program, inputs, routes, next(orders, Order.BESIDE)) for matrix, inputs in bands]
+        for bands in products
+    ]
+    for first, *others in results:
+        for other in others:
+            accumulate(program, first, other)
+    return [first for first, *_ in results]
+
+
+def accumulate(program: Program, x: Tensor, addend: Tensor, factor: float = 1.0, picks: Tensor | None = None) -> None:
+    """`x += factor * addend`, where `addend` is one row, a row for each, or the rows that `picks` names."""
+    count, size = x.shape
+    if addend.shape[-1] != size:
+        raise ValueError(f"Cannot add rows of {addend.shape[-1]} to rows of {size}")
+    program.add(rows.accumulate(KINDS[addend.dtype]), count, x, size, addend, size * (addend.ndim - 1), picks, factor)
+
+
+def _transform(program: Program, x: Tensor, weight: PackedWeight, routes: Routes | None) -> Tensor:
+    """`PackedWeight.transform`."""
+    size, width, order, scale = weight.in_features, weight.width, weight.permutation, weight.channel_scale
+    if width != size or order is not None or scale is not None:
+        experts = None if routes is None else routes.experts
+        count = x.shape[0] if experts is None else experts.numel()
+        out, kind = program.scratch(count, width), KINDS[torch.float32 if scale is None else scale.dtype]
+        program.add(rows.gather(kind), count, x, size, count // x.shape[0], out, width, order, scale, experts)
+        x = out
+    if weight.rotation:
+        out = program.scratch(*x.shape)
+        program.add(rows.hadamard(weight.rotation), x.shape[0], x, out, width)
+        x = out
+    return x

@@ -29,7 +29,8 @@ def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], widt
         # The tile reads its rows side by side, which hides from the hardware that they form one stream.
         ahead = e.offset(rows[0].codes, e.lshr(column, I64(3)), coding.bits * len(rows))
         for line in range(0, len(rows) * depth * LANES * coding.bits // 8, 64):
-            if _AHEAD: e.prefetch(e.offset(ahead, _AHEAD + line))
+            if _AHEAD:
+                e.prefetch(e.offset(ahead, _AHEAD + line))
         scales = [row.scales(column, depth) for row in rows]
         dots: list[Value] = [None] * len(rows)
         for j, values in enumerate(zip(*(row.values(column, depth) for row in rows), strict=True)):
@@ -129,7 +130,9 @@ def _arrange_row(typing: Any, code: Any, kind: Any, x: Any, out: Any, width: Any
 
     def emit(e: Emitter, _: Value, __: Value, x: Value, out: Value, width: Value) -> None:
         def block(column: Value, depth: int) -> None:
-            parts, sums = arrange_block(e, coding, e.read(e.offset(x, column, item_size(x_kind)), x_kind, depth * LANES))
+            parts, sums = arrange_block(
+                e, coding, e.read(e.offset(x, column, item_size(x_kind)), x_kind, depth * LANES)
+            )
             for j, part in enumerate(parts):
                 e.write(e.offset(e.offset(out, column, 4), j * LANES, 4), FLOAT32, part)
             e.write(sums_at(e, out, width, column), FLOAT32, sums)

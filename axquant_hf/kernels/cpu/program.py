@@ -26,7 +26,7 @@ from .vectors import instruction, int64s
 _ARGUMENTS = 24
 _CODE, _FIRST, _END, _AFTER, _FIELDS = range(5)  # a call's record; its arguments follow
 _RECORD = _FIELDS + _ARGUMENTS
-_CALLS, _YIELD, _TICKETS, _DONE, _HEADER = 0, 1, 16, 32, 48  # the counters have cache lines of their own
+_START, _STOP, _YIELD, _TICKETS, _DONE, _HEADER = 0, 1, 2, 16, 32, 48  # the counters have cache lines of their own
 _PATIENCE = 2000  # spins before a waiting thread offers its core to others
 
 _yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
@@ -36,7 +36,7 @@ _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 if _parallel is not None:
     _parallel.argtypes, _parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
 
-Argument = Tensor | int | float | None
+Argument = Tensor | array | int | float | None
 
 
 class Order(Enum):
@@ -46,34 +46,49 @@ class Order(Enum):
 
 
 class Program:
-    """Not for two threads at once. It keeps the tensors among its arguments alive."""
+    """Not for two threads at once. It keeps the buffers among its arguments alive."""
 
     def __init__(self) -> None:
         self._table = array("q", bytes(8 * _HEADER))
         self._table[_YIELD] = _YIELD_ADDRESS
-        self._tensors: list[Tensor] = []
+        self._buffers: list[Tensor | array] = []
         self._first = self._end = self._after = 0
         self._rowwise = False
+        self._starts = [_HEADER]  # of the parts
+        self._lent: list[Tensor] = []
+        self._free: dict[tuple[Any, ...], list[Tensor]] = {}
 
-    def add(self, code: int, tasks: int, *arguments: Argument, order: Order = Order.ROWWISE) -> int:
-        """Call `code(task, *arguments)` for each task. Returns the place of the first argument, for `change`."""
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        free = self._free.get((shape, dtype))
+        self._lent.append(free.pop() if free else torch.empty(shape, dtype=dtype, device="cpu"))
+        return self._lent[-1]
+
+    def recycle(self) -> None:
+        """Let later calls have the scratch tensors so far, which are likely to be in the processor's cache."""
+        while self._lent:
+            tensor = self._lent.pop()
+            self._free.setdefault((tuple(tensor.shape), tensor.dtype), []).append(tensor)
+
+    def add(self, code: int, tasks: int, *arguments: Argument, order: Order = Order.ROWWISE) -> None:
+        """Call `code(task, *arguments)` for each task."""
         assert tasks > 0 and len(arguments) <= _ARGUMENTS
         rowwise = order is Order.ROWWISE
         if not (rowwise and self._rowwise and tasks == self._end - self._first):  # else the two share their tickets
             self._first, self._end = self._end, self._end + tasks
             self._after = self._after if order is Order.BESIDE else self._first
         self._rowwise = rowwise
-        place = len(self._table) + _FIELDS
         self._table.extend((code, self._first, self._end, self._after, *map(self._encode, arguments)))
         self._table.frombytes(bytes(8 * (_ARGUMENTS - len(arguments))))
-        self._table[_CALLS] += 1
-        return place
 
-    def change(self, place: int, *arguments: int) -> None:
-        self._table[place : place + len(arguments)] = array("q", arguments)
+    def cut(self) -> None:
+        """Start a new part, to be run separately."""
+        self._starts.append(len(self._table))
+        self._rowwise = False
 
-    def run(self, threads: int) -> None:
-        self._table[_TICKETS] = self._table[_DONE] = 0
+    def run(self, threads: int, part: int = 0) -> None:
+        start, stop = [*self._starts, len(self._table)][part : part + 2]
+        self._table[_START], self._table[_STOP] = start, stop
+        self._table[_TICKETS] = self._table[_DONE] = self._table[start + _FIRST]
         table = self._table.buffer_info()[0]
         if threads > 1 and _parallel is not None:
             _parallel(_worker(), table, threads, 0)
@@ -89,9 +104,9 @@ class Program:
     def _encode(self, argument: Argument) -> int:
         if type(argument) is int:
             return argument
-        if isinstance(argument, Tensor):
-            self._tensors.append(argument)
-            return argument.data_ptr()
+        if isinstance(argument, Tensor | array):
+            self._buffers.append(argument)
+            return argument.data_ptr() if isinstance(argument, Tensor) else argument.buffer_info()[0]
         return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else int(argument or 0)
 
 
@@ -131,7 +146,7 @@ def _call(typing: Any, code: Any, task: Any, arguments: Any) -> Any:
 def _worker() -> Callable[..., None]:
     def work(address: int) -> None:
         table = int64s(address)
-        record, stop = _HEADER, _HEADER + table[_CALLS] * _RECORD
+        record, stop = table[_START], table[_STOP]
         while True:
             ticket = _increment(address + 8 * _TICKETS)
             while record < stop and ticket >= table[record + _END]:

@@ -149,6 +149,11 @@ def real(typing: Any, argument: Any) -> Any:
 
 
 @instruction
+def prefetch(typing: Any, address: Any) -> Any:
+    return types.void, Emitter.prefetch
+
+
+@instruction
 def zeros(typing: Any, lanes: Any) -> Any:
     count = literal(lanes)
     return Vector(count), lambda e, _: constant(F32, [0.0] * count)

@@ -8,6 +8,30 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from .structure import DeltaNet
 
+_LEAST_ROOM = 64  # positions
+
+
+def extend(layer: Any) -> None:
+    """Lengthen a `DynamicLayer`'s keys and values by one position, which the caller must fill.
+
+    They become views of roomier buffers, so that a step does not copy the whole cache. Only the newest view may grow
+    into the room behind it; one that was cropped, copied or already extended moves to a buffer of its own.
+    """
+    layer.keys, layer.values = _extended(layer.keys), _extended(layer.values)
+
+
+def _extended(states: Tensor) -> Tensor:
+    batch, heads, length, size = states.shape
+    owner, room = states.__dict__.pop("_room", (0, 0))
+    if owner != id(states) or not room:
+        room = max(_LEAST_ROOM, length // 8)
+        buffer = states.new_empty(batch, heads, length + room, size)
+        buffer[:, :, :length] = states
+        states = buffer
+    longer = states.as_strided((batch, heads, length + 1, size), states.stride())
+    longer.__dict__["_room"] = id(longer), room - 1
+    return longer
+
 
 def delta_states(layer: Any, mixer: DeltaNet, batch: int) -> tuple[Tensor, Tensor] | None:
     """The convolution's last inputs and the recurrent state, if a step may update both in place."""

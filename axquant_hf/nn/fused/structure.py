@@ -22,6 +22,7 @@ Projection = Any
 class Family:
     norm_offset: float = 0.0
     windowed: bool = False  # every layer attends within `config.sliding_window`
+    half_rotary: bool = False  # its rotary module gives each angle once, not once for each half of a head
 
 
 # By `model_type`. A family is listed only after reading its code: look-alikes differ in ways that no attribute shows.
@@ -31,7 +32,7 @@ FAMILIES = {
     "mixtral": Family(windowed=True),
     "granite": Family(),
     "granitemoe": Family(),
-    "gpt_oss": Family(),
+    "gpt_oss": Family(half_rotary=True),
     "qwen2": Family(),
     "qwen3": Family(),
     "qwen3_moe": Family(windowed=True),
@@ -126,6 +127,7 @@ class Decoder:
     embedding: Any
     embedding_scale: float
     rotary: Any
+    half_rotary: bool
     blocks: tuple[Block, ...]
     norm: Norm
     hidden_size: int
@@ -136,7 +138,8 @@ class Decoder:
         """cos and sin `[batch or 1, 1, rotary channels]`, for `position_ids` as the model takes them."""
         if hasattr(self.rotary, "mrope_section"):  # time, height and width; a fourth row, the text's, comes first
             positions = positions.expand(3, -1, -1) if positions.ndim == 2 else positions[-3:]
-        return self.rotary(hidden, positions)
+        cos, sin = self.rotary(hidden, positions)
+        return (cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)) if self.half_rotary else (cos, sin)
 
 
 def weight_of(projection: Projection) -> Weight:
@@ -168,7 +171,8 @@ def recognise(body: Any) -> Decoder | None:
     blocks = tuple(_block(layer, mixer, family) for layer, mixer in zip(layers, mixers, strict=True))
     embedding, norm = body.embed_tokens, _norm(body.norm, family.norm_offset)
     scale = float(getattr(body, "embedding_multiplier", 1))
-    return Decoder(embedding, scale, body.rotary_emb, blocks, norm, len(weight), weight.dtype, weight.device)
+    rotary = body.rotary_emb, family.half_rotary
+    return Decoder(embedding, scale, *rotary, blocks, norm, len(weight), weight.dtype, weight.device)
 
 
 def _is_stock(module: nn.Module, home: str) -> bool:

@@ -1,0 +1,115 @@
+"""Attention of one new token for each sequence over its cached keys and values."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .compiler import kernel
+from .emit import FLOAT32, item_size
+from .vectors import exp, int64s, item, load, prefetch, real, sigmoid, store, total, zeros
+
+# The cache moves from step to step, so kernels find it through a *view*: int64 fields that describe keys and values
+# `[batch, heads, length, head_dim]` of equal strides, and a mask (or zero) of int64 whose rows start at those keys.
+KEYS, VALUES, BATCH_STRIDE, HEAD_STRIDE, LENGTH, MASK, MASK_STRIDE, VIEW_SIZE = range(8)
+CHUNK = 64  # positions; all heads that share them pass over them while they are in the nearest cache
+STATE_SIZE = CHUNK + 16  # a head's scores, then its softmax's running peak and sum
+
+
+@kernel
+def turn(head_dim: int, rotary: int, kind: int) -> Callable[..., None]:
+    """Normalise each head if there is a `weight`, and apply the rotary embedding, in place."""
+    half = rotary // 2
+
+    def run(row: int, x: int, heads: int, stride: int, cos: int, sin: int, weight: int, offset: int, eps: int) -> None:
+        cosines, sines = load(cos, row * rotary, FLOAT32, half), load(sin, row * rotary, FLOAT32, half)
+        for at in range(row * heads * stride, (row + 1) * heads * stride, stride):
+            if weight:
+                head = load(x, at, FLOAT32, head_dim)
+                factor = 1 / np.sqrt(total(head * head) / head_dim + real(eps))
+                store(x, at, FLOAT32, head * factor * (load(weight, 0, kind, head_dim) + real(offset)))
+            first, second = load(x, at, FLOAT32, half), load(x, at + half, FLOAT32, half)
+            store(x, at, FLOAT32, first * cosines - second * sines)
+            store(x, at + half, FLOAT32, second * cosines + first * sines)
+
+    return run
+
+
+@kernel
+def append(head_dim: int, kind: int) -> Callable[..., None]:
+    """Write the new keys and values at the view's last position."""
+
+    def run(row: int, keys: int, values: int, heads: int, address: int) -> None:
+        view = int64s(address)
+        for head in range(heads):
+            source = (row * heads + head) * head_dim
+            target = row * view[BATCH_STRIDE] + head * view[HEAD_STRIDE] + (view[LENGTH] - 1) * head_dim
+            store(view[KEYS], target, kind, load(keys, source, FLOAT32, head_dim))
+            store(view[VALUES], target, kind, load(values, source, FLOAT32, head_dim))
+
+    return run
+
+
+@kernel
+def attend(head_dim: int, kind: int) -> Callable[..., None]:
+    """A task is `span` of the `count` query heads of all sequences. A `stride` over `head_dim` means a gate."""
+    size = item_size(kind)
+
+    def run(
+        task: int,
+        span: int,
+        count: int,
+        heads: int,
+        sharing: int,
+        queries: int,
+        stride: int,
+        scaling: int,
+        window: int,
+        sinks: int,
+        sinks_kind: int,
+        address: int,
+        states: int,
+        out: int,
+    ) -> None:
+        view, first, last = int64s(address), task * span, min((task + 1) * span, count)
+        keys, values, length = view[KEYS], view[VALUES], view[LENGTH]
+        for head in range(first, last):
+            sink = item(sinks, head % heads, sinks_kind) if sinks else np.float32(-np.inf)
+            store(states, head * STATE_SIZE + CHUNK, FLOAT32, sink)
+            store(states, head * STATE_SIZE + CHUNK + 1, FLOAT32, 1 if sinks else 0)
+            store(out, head * head_dim, FLOAT32, zeros(head_dim))
+        for start in range(max(0, length - window) if window else 0, length, CHUNK):
+            positions = min(CHUNK, length - start)
+            for head in range(first, last):
+                row, state = head // heads, states + 4 * head * STATE_SIZE
+                at = row * view[BATCH_STRIDE] + head % heads // sharing * view[HEAD_STRIDE] + start * head_dim
+                masked, mask = view[MASK] != 0, int64s(view[MASK] + 8 * (row * view[MASK_STRIDE] + start))
+                query = load(queries, head * stride, FLOAT32, head_dim) * real(scaling)
+                peak = earlier = item(state, CHUNK, FLOAT32)
+                store(state, 0, FLOAT32, zeros(CHUNK) - np.inf)
+                for i in range(positions):
+                    for line in range(0, head_dim * size, 64):
+                        prefetch(values + (at + i * head_dim) * size + line)
+                        prefetch(keys + (at + (i + CHUNK) * head_dim) * size + line)
+                    if not masked or mask[i]:
+                        score = total(query * load(keys, at + i * head_dim, kind, head_dim))
+                        store(state, i, FLOAT32, score)
+                        peak = peak if score <= peak else score
+                if peak == -np.inf:
+                    continue
+                weights, decay = exp(load(state, 0, FLOAT32, CHUNK) - peak), np.exp(earlier - peak)
+                store(state, 0, FLOAT32, weights)
+                store(state, CHUNK, FLOAT32, peak)
+                store(state, CHUNK + 1, FLOAT32, item(state, CHUNK + 1, FLOAT32) * decay + total(weights))
+                result = load(out, head * head_dim, FLOAT32, head_dim) * decay
+                for i in range(positions):
+                    if not masked or mask[i]:
+                        result += load(values, at + i * head_dim, kind, head_dim) * item(state, i, FLOAT32)
+                store(out, head * head_dim, FLOAT32, result)
+        for head in range(first, last):
+            mass = item(states, head * STATE_SIZE + CHUNK + 1, FLOAT32)
+            result = load(out, head * head_dim, FLOAT32, head_dim) * (1 / mass if mass else 0.0)
+            if stride > head_dim:
+                result = result * sigmoid(load(queries, head * stride + head_dim, FLOAT32, head_dim))
+            store(out, head * head_dim, FLOAT32, result)
+
+    return run
