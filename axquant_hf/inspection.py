@@ -1,7 +1,9 @@
 """`inspect`: what a checkpoint holds, read from its tensors."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
+from types import GenericAlias
+from typing import Any, get_origin
 
 from .assignment import describe_modules, list_modules
 from .checkpoint import Repository, Shards
@@ -33,12 +35,26 @@ def history(repository: Repository, format: Format) -> Plan:
     record = repository.json(PLAN_FILE)
     if record and record.get("schema_version") == PLAN_SCHEMA:
         with reading(PLAN_FILE):
-            return replace(Plan.from_dict(record), format=format.name)
-    return Plan(repository.label, repository.commit, format.name, None, (), 0, 0)
+            return _checked(replace(Plan.from_dict(record), format=format.name))
+    return Plan(repository.label, repository.commit, format.name, None, (), 0, 0, accuracy=format.accuracy(repository))
+
+
+def _checked(plan: Plan) -> Plan:
+    """Loading needs none of these fields, but a later save must not fail on them."""
+    for part in (plan, *plan.modules):
+        for each in fields(part):
+            kind: Any = get_origin(each.type) if isinstance(each.type, GenericAlias) else each.type
+            if not isinstance(value := getattr(part, each.name), kind):
+                raise ValueError(f"{each.name} cannot be {value!r:.40}")
+    if not all(type(size) is int for module in plan.modules for size in module.shape):
+        raise ValueError("a shape holds something other than whole numbers")
+    return plan
 
 
 def with_modules(plan: Plan, modules: list[ModulePlan], anatomy: Anatomy) -> Plan:
     """`plan` with the modules as they were found. One that it already describes rightly keeps its entry."""
     known = {(m.path, m.shape, m.bits, m.group_size): m for m in plan.modules if m.is_packed or m.note}
-    found = tuple(known.get((m.path, m.shape, m.bits, m.group_size), m) for m in list_modules(modules, anatomy))
+    by_path = {module.path: module for module in modules}
+    listed = list_modules([by_path[path] for path in anatomy.sites if path in by_path], anatomy)
+    found = tuple(known.get((m.path, m.shape, m.bits, m.group_size), m) for m in listed)
     return replace(plan, modules=found, parameters=anatomy.parameters())

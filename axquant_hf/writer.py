@@ -16,6 +16,7 @@ from .planning import Anatomy, Plan
 from .planning.record import PLAN_FILE
 
 DEFAULT_SHARD_SIZE = "5GB"
+_ALWAYS = ""  # the variant of the tensors that go into the files in any case
 
 
 def shard_bytes(size: int | str) -> int:
@@ -51,17 +52,19 @@ class Writer:
 
     def finish(self, folder: Path, plan: Plan, max_shard_bytes: int) -> Plan:
         """Write the shards and JSON files. Returns `plan` with what was measured on the way."""
+        details = {key: value for entry in self._journal for key, value in entry["details"].items()}
+        variants = [_ALWAYS, *self._format.variants(details)]
         stored = [
             Stored(name, Header(**header), entry["sidecars"].get(name))
             for entry in self._journal
-            for name, header in entry["headers"].items()
+            for variant in variants
+            for name, header in entry["headers"].get(variant, {}).items()
         ]
         plan = replace(
             with_measurements(plan, self._anatomy, self.recall("accuracy"), self.recall("notes")),
             parameters=self._anatomy.parameters() + sum(self.recall("extra_parameters").values()),
             nbytes=sum(each.header.nbytes for each in stored),
         )
-        details = {key: value for entry in self._journal for key, value in entry["details"].items()}
         files = self._format.describe(float_config(self._anatomy), plan, details, self._anatomy)
         if self._format is not FLOATS:
             files[PLAN_FILE] = plan.to_dict()
@@ -74,8 +77,12 @@ class Writer:
 
     def _store(self, unit: str, written: Written, kept: dict[str, Any]) -> None:
         path = self._pieces / f"{len(self._journal):05}.safetensors"
-        save_tensors(written.tensors, path)
-        headers = {name: asdict(header) for name, header in read_header(path)[1].items()}
+        variants = {_ALWAYS: written.tensors, **written.variants}
+        save_tensors({variant + name: each[name] for variant, each in variants.items() for name in each}, path)
+        found = read_header(path)[1]
+        headers = {
+            variant: {name: asdict(found[variant + name]) for name in each} for variant, each in variants.items()
+        }
         entry = {"unit": unit, "headers": headers, "sidecars": written.sidecars, "details": written.details, **kept}
         write_json(path.with_suffix(".entry"), entry)
         path.with_suffix(".entry").replace(path.with_suffix(".json"))

@@ -3,7 +3,8 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from ..errors import reading
 from ..nn import Experts
 from ..packed import PackedWeight, Weight, stack_experts
 from ..planning import Anatomy
@@ -20,6 +22,23 @@ Loader = Callable[[], Weight]
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias)")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+@dataclass(frozen=True)
+class Located:
+    """A loader that knows its file, for an error to name."""
+
+    file: str
+    load: Loader
+
+    def __call__(self) -> Weight:
+        return self.load()
+
+
+def _located(load: Loader, sources: Iterable[Loader]) -> Loader:
+    """`load`, which reads what `sources` do."""
+    files = dict.fromkeys(source.file for source in sources if isinstance(source, Located))
+    return Located(" or ".join(files), load) if files else load
 
 
 class Matcher:
@@ -82,14 +101,14 @@ class Matcher:
         module = self._fused[name]
         shared = _Shared(lambda: module.layout.split(leaf, _dense(name, loader(), module.fused_shapes[leaf])))
         for part in module.layout.split(leaf, torch.empty(module.fused_shapes[leaf], device="meta")):
-            self._add(f"{parent}.{part}", partial(shared.take, part))
+            self._add(f"{parent}.{part}", _located(partial(shared.take, part), [loader]))
 
     def _add_stack(self, name: str, experts: dict[int, Loader]) -> None:
         count = self._anatomy.shapes[name][0]
         if wrong := sorted(experts.keys() ^ range(count)):
             problem = "missing" if wrong[0] < count else f"one too many for a model with {count}"
             raise ValueError(f"{name}: expert {wrong[0]} is {problem}")
-        self._add(name, partial(_stack, [experts[index] for index in range(count)]))
+        self._add(name, _located(partial(_stack, [experts[index] for index in range(count)]), experts.values()))
 
     def _add_conversion(self, name: str, sources: list[tuple[str, str, Loader]]) -> None:
         template = next(each for each in self._converters if sources[0][1] in each.source_patterns)
@@ -129,10 +148,15 @@ def _dense(name: str, weight: Weight, shape: torch.Size | None = None) -> Tensor
 
 
 def _stack(loaders: list[Loader]) -> Weight:
-    experts = [loader() for loader in loaders]
+    experts: list[Weight] = []
+    for index, loader in enumerate(loaders):
+        with reading(f"expert {index}"):
+            experts.append(expert := loader())
+            if isinstance(expert, PackedWeight):
+                expert.check()
+            elif not expert.is_floating_point():
+                raise ValueError(f"it has type {expert.dtype}, and the scales that would decode it are missing")
     packed = [expert for expert in experts if isinstance(expert, PackedWeight)]
-    for expert in packed:
-        expert.check()
     if len(packed) == len(experts):
         return stack_experts(packed)
     # A stack is packed or float as a whole, and only float holds both kinds exactly.

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ..errors import reading, some
 from ..packed import PackedWeight, Weight
 from ..planning import Anatomy
-from .names import Loader, Matcher
+from .names import Loader, Located, Matcher
 from .shards import Shards
 
 # Constants that old checkpoints stored and that models now compute.
@@ -28,8 +28,13 @@ class Source:
         with reading(self.repository.label):
             matcher = Matcher(self.anatomy, entries)
         self._loaders, self._origins = matcher.loaders, matcher.origins
+        matched = entries.keys() - matcher.unmatched.keys()
         # What the model has no place for, such as a multi-token-prediction head.
-        self.extras = {key: loader for key, loader in matcher.unmatched.items() if not _OBSOLETE.search(key)}
+        self.extras = {
+            key: loader
+            for key, loader in matcher.unmatched.items()
+            if not _OBSOLETE.search(key) and not self._is_spare_bias(key, matched)
+        }
         self._settle_ties()
         self.units = self.anatomy.units()
         if missing := [name for names in self.units.values() for name in names if name not in self._loaders]:
@@ -75,8 +80,13 @@ class Source:
                 raise ValueError(f"{header.file}: {key} has shape {list(header.shape)}, expected {list(shape)}")
 
     def _where(self, name: str) -> str:
-        header = self.shards.headers.get(self._origins.get(name, name))
-        return f"{self.repository.label}/{header.file}" if header else self.repository.label
+        loader = self._loaders[name]
+        return f"{self.repository.label}/{loader.file}" if isinstance(loader, Located) else self.repository.label
+
+    def _is_spare_bias(self, key: str, matched: set[str]) -> bool:
+        """GPTQ's and layer-mix's packed layers save a bias even where the model has none."""
+        weight = key.removesuffix(".bias") + ".weight"
+        return weight in matched and weight not in self.shards
 
     def _dense(self, name: str, tensor: Tensor) -> Tensor:
         shape, dtype = self.anatomy.shapes[name], self._dtypes[name]

@@ -2,16 +2,20 @@
 
 from ..checkpoint import Repository
 from .affine import Affine
+from .auto_round import AutoRound
 from .base import Format, Written
 from .floats import Floats
+from .layer_mix import LayerMix
+from .polar import Polar
 
 FLOATS = Floats()
-# In the order in which they are asked to claim a checkpoint.
-FORMATS: dict[str, Format] = {format.name: format for format in (Affine(),)}
+FORMATS: dict[str, Format] = {format.name: format for format in (Affine(), Polar(), AutoRound(), LayerMix())}
+# Layer-mix's MLX variant has affine's config, and MLX exports of PolarQuant models keep their polar_config.json.
+_CLAIM_ORDER = ("layer-mix", "auto-round", "affine", "polar")
 
 
 def packed_format(repository: Repository) -> Format | None:
-    return next((format for format in FORMATS.values() if format.claims(repository)), None)
+    return next((FORMATS[name] for name in _CLAIM_ORDER if FORMATS[name].claims(repository)), None)
 
 
 def format_of(repository: Repository) -> Format:

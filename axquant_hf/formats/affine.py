@@ -1,12 +1,13 @@
 """MLX's affine format, which AXQuant checkpoints use: `weight`, `scales` and `biases` for each packed module."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoint import Loader, Repository, Shards
+from ..checkpoint import Loader, Located, Repository, Shards
 from ..checkpoint.shards import SIDECARS
 from ..errors import reading
 from ..packed import AffineGrid, Band, Grid, PackedWeight, Weight
@@ -43,9 +44,10 @@ class Affine(Format):
             if leaf in ("scales", "biases") and f"{path}.weight" in shards:
                 continue
             if leaf == "weight" and (f"{path}.scales" in shards or header.dtype == "U32"):
-                entries[key] = partial(_read_packed, shards, path, *self._precision(settings, path))
+                load: Loader = partial(_read_packed, shards, path, *self._precision(settings, path))
             else:
-                entries[key] = partial(_read_float, shards, name, family, is_converted and header.file not in SIDECARS)
+                load = partial(_read_float, shards, name, family, is_converted and header.file not in SIDECARS)
+            entries[key] = Located(header.file, load)
         return entries
 
     def _precision(self, settings: dict[str, Any], path: str) -> tuple[int, int]:
@@ -64,6 +66,16 @@ class Affine(Format):
 
     def packed_bytes(self, site: Site, grid: Grid) -> int:
         return site.parameters * grid.bits // 8 + site.parameters // grid.group_size * 2 * grid.dtype.itemsize
+
+    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
+        if isinstance(nested := self.regroup(weight), str):
+            return nested
+        (band,) = nested.bands
+        assert band.biases is not None
+        # MLX wants one type for both. A scale times an uneven zero point is exact only in float32.
+        is_exact = torch.equal(band.biases.to(band.scales.dtype).float(), band.biases.float())
+        dtype = dtype or (band.scales.dtype if is_exact else torch.float32)
+        return replace(nested, bands=(replace(band, scales=band.scales.to(dtype), biases=band.biases.to(dtype)),))
 
     def settle(self, name: str, tensor: Tensor, anatomy: Anatomy) -> Tensor:
         shifts = _family(anatomy).shifts(name) and not anatomy.is_vision(name)
@@ -137,5 +149,7 @@ def _write_float(name: str, tensor: Tensor, family: Family) -> Tensor:
     if family.is_convolution(name):
         return tensor.transpose(1, 2)
     if family.shifts(name):
-        return shift(tensor)
+        # A norm that was not settled keeps its value, in a wider type.
+        is_exact = torch.equal(unshift(shift(tensor)), tensor.float())
+        return shift(tensor if is_exact else tensor.float())
     return tensor.mT if family.is_transposed(name) else tensor

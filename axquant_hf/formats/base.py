@@ -1,15 +1,18 @@
 """What a format is: a reader, a writer, and the grid of values that it can store."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoint import Loader, Repository, Shards
-from ..packed import Grid, Weight
+from ..checkpoint import Loader, Located, Repository, Shards
+from ..packed import Grid, PackedWeight, Weight
+from ..packed.stacking import nest
 from ..planning import FLOAT_BITS, Anatomy, Plan, Precision, Site
 
 
@@ -20,6 +23,8 @@ class Written:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     sidecars: dict[str, str] = field(default_factory=dict)  # tensor name -> file, for those outside the shards
     details: dict[str, Any] = field(default_factory=dict)  # JSON that the format wants back in `describe`
+    # Tensors by variant, for a layout that depends on units yet to come. `Format.variants` chooses at the end.
+    variants: dict[str, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
 
 
 class Format(ABC):
@@ -60,6 +65,21 @@ class Format(ABC):
     ) -> dict[str, dict[str, Any]]:
         """The JSON files by name, `config.json` among them. `config` is the float model's."""
 
+    def variants(self, details: dict[str, Any]) -> list[str]:
+        """Which of `Written.variants` go into the files."""
+        return []
+
+    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
+        """Another format's weight with its codes kept, ready for `write`, or the reason why that cannot be.
+
+        `dtype` is the type that the user asked for, if any.
+        """
+        return f"the {self.name} format packs nothing"
+
+    def accuracy(self, repository: Repository) -> dict[str, float]:
+        """By block, the figures that a checkpoint made elsewhere records."""
+        return {}
+
     def write_extras(self, tensors: dict[str, Tensor]) -> Written:
         """Keep source tensors that the model has no place for."""
         return Written(tensors)
@@ -78,9 +98,27 @@ class Format(ABC):
         """The largest group, up to the one asked for, that divides the module's width."""
         return max((g for g in self.group_sizes if g <= group_size and site.in_features % g == 0), default=None)
 
+    def regroup(self, weight: PackedWeight) -> PackedWeight | str:
+        """Evenly spaced codes as one band of this format's widths and groups, or the reason why they do not nest."""
+        if weight.rotation:
+            return "its codes are Lloyd-Max levels of rotated weights, not evenly spaced steps"
+        if weight.permutation is not None:
+            return "its columns are grouped out of order (act-order or q_perm)"
+        if weight.channel_scale is not None:
+            return "it scales each input channel"
+        widest = max(band.bits for band in weight.bands)
+        common = gcd(weight.in_features, *(band.group_size for band in weight.bands))
+        bits = min((bits for bits in self.widths if bits >= widest), default=None)
+        group_size = max((size for size in self.group_sizes if common % size == 0), default=None)
+        if bits is None:
+            return f"its codes have {widest} bits, and the {self.name} format stores {_either(self.widths)}"
+        if group_size is None:
+            return f"its groups of {common} cannot be cut into groups of {_either(self.group_sizes)}"
+        return nest(weight, bits, group_size)
+
 
 def stored_as_is(shards: Shards, names: list[str]) -> dict[str, Loader]:
-    return {name: partial(shards.__getitem__, name) for name in names}
+    return {name: Located(shards.headers[name].file, partial(shards.__getitem__, name)) for name in names}
 
 
 def _either(choices: tuple[int, ...]) -> str:

@@ -32,3 +32,14 @@ def centroids(bits: int) -> Tensor:
         jacobian = torch.stack([(lloyd_step(levels + 1e-6 * unit) - moved) / 1e-6 for unit in identity], 1)
         levels = levels + torch.linalg.solve(identity - jacobian, moved - levels)
     return ((levels - levels.flip(0)) / 2).float()
+
+
+@cache
+@torch.inference_mode(False)
+def unconverged_centroids(bits: int) -> Tensor:
+    """The table of a PolarQuant checkpoint that stores none: 100 rounds, from equal cells on [-4, 4]."""
+    edges = torch.linspace(-4, 4, 2**bits + 1, dtype=torch.float64, device="cpu")
+    levels = (edges[1:] + edges[:-1]) / 2
+    for _ in range(100):
+        levels = lloyd_step(levels)
+    return levels.float()

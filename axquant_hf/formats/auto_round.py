@@ -1,0 +1,185 @@
+"""AutoRound's integer checkpoints, and the plain GPTQ and AWQ ones that share their tensors."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.utils import is_auto_round_available, is_gptqmodel_available
+
+from ..checkpoint import Loader, Repository, Shards
+from ..errors import reading, require_choice
+from ..packed import Grid, PackedWeight, SymmetricGrid, ZeroPointGrid
+from ..planning import FLOAT_BITS, Anatomy, Plan, Precision, Site
+from .base import Written
+from .gptq_layout import Declared, read_matrix, write_codes, write_zeros, zero_points
+from .matrices import MatrixFormat, gather, matrix_paths
+from .recognition import is_unattended, tensor_names, with_quantization
+
+SETTINGS_FILE = "quantization_config.json"
+_METHODS = ("auto-round", "gptq", "awq")
+# Whether `qzeros` holds the zero point less one: by AutoRound's `packing_format`, and by GPTQ's `checkpoint_format`.
+_PACKINGS = {
+    **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), True),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel", "auto_round:auto_awq", "auto_round:awq"), False),
+}
+_GPTQ_FORMATS = {"gptq": True, "gptq_v2": False}
+_TUNING = ("iters", "lr", "minmax_lr", "nsamples", "seqlen", "low_gpu_mem_usage")
+
+
+class AutoRound(MatrixFormat):
+    name = "auto-round"
+    widths = (2, 3, 4, 8)
+    group_sizes = (32, 64, 128)
+    default_group_size = 128
+    side_files = (SETTINGS_FILE, "quantize_config.json", "quant_config.json")  # the others are GPTQ's and AWQ's
+
+    def claims(self, repository: Repository) -> bool:
+        if repository.quantization_config.get("quant_method") in _METHODS:
+            return True
+        return is_unattended(repository) and any(name.endswith(".qzeros") for name in tensor_names(repository))
+
+    def has_own_loader(self, repository: Repository) -> bool:
+        settings = repository.quantization_config
+        if settings.get("quant_method") == "auto-round":
+            return is_auto_round_available() and not _is_act_order(settings)  # which that package refuses
+        return settings.get("quant_method") in _METHODS and is_gptqmodel_available()
+
+    def read(self, shards: Shards) -> dict[str, Loader]:
+        repository = shards.repository
+        # Early checkpoints have their settings in a side file alone.
+        file = next((file for file in self.side_files if repository.file(file)), None)
+        with reading(f"quantization_config in config.json{f' or {file}' if file else ''}"):
+            beside = repository.json(file) if file else None
+            declared = _declared({**(beside or {}), **repository.quantization_config})
+        return gather(shards, ("qweight",), ("qzeros", "scales", "g_idx"), partial(read_matrix, declared))
+
+    def grid(self, site: Site, precision: Precision, dtype: torch.dtype, symmetric: bool) -> Grid | str:
+        if site.kind in ("embedding", "router") or site.role == "router":
+            return f"the auto-round format stores no {'embedding' if site.kind == 'embedding' else 'router'}"
+        # auto-round's own CPU kernels cannot load a short last group.
+        group_size = self.dividing_group(site, precision.group_size)
+        if group_size is None or site.shape[-2] % 32:
+            return f"its {site.shape[-2]} outputs and {site.in_features} inputs are not both multiples of 32"
+        bits = min(bits for bits in self.widths if bits >= precision.bits)  # a head's default is 6
+        return (SymmetricGrid if symmetric else ZeroPointGrid)(bits, group_size)
+
+    def packed_bytes(self, site: Site, grid: Grid) -> int:
+        return (site.parameters * grid.bits + site.parameters // grid.group_size * (16 + grid.bits)) // 8
+
+    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
+        if isinstance(nested := self.regroup(weight), str):
+            return nested
+        (band,) = nested.bands
+        assert band.biases is not None
+        scales, zeros = band.scales.half(), zero_points(band).clamp(0, 2**band.bits - 1)
+        biases = -scales.float() * zeros
+        if not torch.equal(scales.float(), band.scales.float()) or not torch.equal(biases, band.biases.float()):
+            return "its offsets are not whole numbers of float16 steps, as a zero point is"
+        return replace(nested, bands=(replace(band, scales=scales, biases=biases),))
+
+    def write_matrix(self, path: str, weight: PackedWeight, written: Written) -> None:
+        (band,), (words, group_of) = weight.bands, write_codes(weight)
+        zeros = zero_points(band)
+        lowest, highest = map(int, zeros.aminmax())
+        written.tensors |= {f"{path}.qweight": words, f"{path}.scales": band.scales.T}
+        written.variants["plain"][f"{path}.qzeros"] = write_zeros(zeros, band.bits)
+        written.variants["minus_one"][f"{path}.qzeros"] = write_zeros(zeros - 1, band.bits)
+        written.variants["act_order"][f"{path}.g_idx"] = group_of
+        written.details[path] = {
+            "bits": band.bits,
+            "group_size": band.group_size,
+            "sym": lowest == highest == 2 ** (band.bits - 1),
+            "overflows": highest == 2**band.bits,  # only a file that stored the zero point less one gives this
+            "act_order": weight.permutation is not None,
+        }
+
+    def variants(self, details: dict[str, Any]) -> list[str]:
+        layers = details.values()
+        minus_one = all(layer["sym"] for layer in layers) or any(layer["overflows"] for layer in layers)
+        return ["minus_one" if minus_one else "plain", *["act_order"] * any(layer["act_order"] for layer in layers)]
+
+    def describe(
+        self, config: dict[str, Any], plan: Plan, details: dict[str, Any], anatomy: Anatomy
+    ) -> dict[str, dict[str, Any]]:
+        counts = Counter((layer["bits"], layer["group_size"]) for layer in details.values())
+        bits, group_size = max(counts, key=counts.__getitem__, default=(4, self.default_group_size))
+        default = {"bits": bits, "group_size": group_size, "sym": all(layer["sym"] for layer in details.values())}
+        variants = self.variants(details)
+        packing = ":auto_gptq" if "minus_one" in variants else ":gptqmodel" if "act_order" in variants else ""
+        is_tuned = plan.method in ("signround", None)
+        settings = {
+            **default,
+            "data_type": "int",
+            **({key: plan.settings[key] for key in _TUNING if key in plan.settings} if is_tuned else {"iters": 0}),
+            **({"desc_act": True} if "act_order" in variants else {}),
+            "quant_method": "auto-round",
+            "packing_format": f"auto_round{packing}",
+            "block_name_to_quantize": anatomy.blocks[0].rpartition(".")[0],
+            "extra_config": _exceptions(default, details, anatomy),
+        }
+        return {"config.json": with_quantization(config, settings), SETTINGS_FILE: settings}
+
+
+def _exceptions(default: dict[str, Any], details: dict[str, Any], anatomy: Anatomy) -> dict[str, Any]:
+    """By exact name: what is unlike the default within the blocks, and what is packed outside them."""
+    exceptions: dict[str, Any] = {}
+    for site in anatomy.sites.values():
+        for path in matrix_paths(site):
+            if path in details:
+                own = {**default, "bits": details[path]["bits"], "group_size": details[path]["group_size"]}
+                if own != default or site.block is None:
+                    exceptions[path] = own
+            elif site.block is not None:
+                exceptions[path] = {"bits": FLOAT_BITS}
+    return exceptions
+
+
+def _is_act_order(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("desc_act")) and not settings.get("static_groups")
+
+
+def _declared(settings: dict[str, Any]) -> Declared:
+    if not settings:
+        raise ValueError("it is missing, and packed tensors cannot be read without it")
+    method = settings.get("quant_method", "awq" if "w_bit" in settings else "gptq")
+    require_choice("quant_method", method, _METHODS)
+    exceptions = {**(settings.get("dynamic") or {}), **(settings.get("extra_config") or {})}
+    exceptions = {key: own for key, own in exceptions.items() if isinstance(own, dict)}
+    schemes = [settings, *exceptions.values()]
+    for scheme in schemes:
+        _require_integer_weights(scheme)
+    if type(symmetric := settings.get("sym", method != "awq")) is not bool:
+        raise ValueError(f"sym must be true or false, not {symmetric!r}")
+    bits, group_sizes = (
+        frozenset(scheme[key] for scheme in schemes for key in keys if type(scheme.get(key)) is int)
+        for keys in (("bits", "w_bit"), ("group_size", "q_group_size"))
+    )
+    return Declared(_is_minus_one(method, settings), symmetric, _is_act_order(settings), exceptions, bits, group_sizes)
+
+
+def _require_integer_weights(scheme: dict[str, Any]) -> None:
+    if (scheme.get("bits") or 0) > 8:
+        return
+    is_other = {
+        "data_type": (scheme.get("data_type") or "int") != "int",
+        "act_bits": (scheme.get("act_bits") or FLOAT_BITS) <= 8,
+        **{key: bool(scheme.get(key)) for key in ("rotation_config", "spinquant_config", "is_marlin_format")},
+    }
+    if key := next((key for key in is_other if is_other[key]), None):
+        raise ValueError(f"{key} is {scheme[key]!r:.60}; only plain integer weights with float activations are read")
+
+
+def _is_minus_one(method: str, settings: dict[str, Any]) -> bool:
+    if method == "awq":
+        require_choice(
+            "AWQ version", str(settings.get("version") or settings.get("format") or "gemm").lower(), ["gemm"]
+        )
+        return False
+    if method == "gptq":
+        label, known = settings.get("checkpoint_format") or settings.get("format") or "gptq", _GPTQ_FORMATS
+    else:
+        label, known = settings.get("packing_format", "auto"), _PACKINGS
+    require_choice("packing", label, known)
+    return known[label]

@@ -1,0 +1,97 @@
+"""What the formats share that store matrices only, and so keep a mixture's experts one by one."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import Loader, Located, Shards
+from ..packed import PackedWeight, Weight
+from ..planning import Anatomy, Site
+from .base import Format, Written, stored_as_is
+
+
+class Parts:
+    """The file tensors of one packed module, by the last part of their names."""
+
+    def __init__(self, shards: Shards, path: str, names: dict[str, str]) -> None:
+        self.shards, self.path, self.names = shards, path, names
+
+    def __contains__(self, leaf: str) -> bool:
+        return leaf in self.names
+
+    def read(self, leaf: str, dtypes: Collection[torch.dtype], *shape: int | None) -> Tensor:
+        """`None` in `shape` stands for any size. With no shape given, any is taken."""
+        if leaf not in self.names:
+            raise ValueError(f"{self.path}.{leaf} is missing")
+        name = self.names[leaf]
+        tensor = self.shards[name]
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{name} has the unsupported type {tensor.dtype}")
+        fits = len(shape) == tensor.ndim and all(n in (None, m) for n, m in zip(shape, tensor.shape, strict=True))
+        if not tensor.numel() or (shape and not fits):
+            expected = ", ".join("any" if n is None else str(n) for n in shape)
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, expected [{expected or '...'}]")
+        return tensor
+
+
+def gather(
+    shards: Shards,
+    anchors: tuple[str, ...],
+    companions: tuple[str, ...],
+    read: Callable[[Parts], PackedWeight],
+    rename: Callable[[str], str] = str,
+) -> dict[str, Loader]:
+    """A loader for each weight. A module is packed if it has one of `anchors`, whatever the config says."""
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in shards:
+        path, _, leaf = rename(name).rpartition(".")
+        modules[path.removesuffix(".weight")][leaf] = name
+    entries: dict[str, Loader] = {}
+    for path, names in modules.items():
+        anchor = next((names[leaf] for leaf in anchors if leaf in names), None)
+        plain = [name for leaf, name in names.items() if anchor is None or leaf not in (*anchors, *companions)]
+        entries |= {rename(name): loader for name, loader in stored_as_is(shards, plain).items()}
+        if anchor is not None:
+            parts = Parts(shards, path, names)
+            entries[f"{path}.weight"] = Located(shards.headers[anchor].file, partial(read, parts))
+    return entries
+
+
+def matrix_paths(site: Site) -> list[str]:
+    """The paths in the files of a module, or of each expert of a stack."""
+    parent, _, leaf = site.path.rpartition(".")
+    return [f"{parent}.{e}.{leaf}" for e in range(site.shape[0])] if site.kind == "stack" else [site.path]
+
+
+def integers(words: Tensor) -> Tensor:
+    """16-bit indices are unsigned."""
+    return words.int() & 0xFFFF if words.element_size() == 2 else words.clamp(-1, 2**31 - 1).int()
+
+
+class MatrixFormat(Format):
+    @abstractmethod
+    def write_matrix(self, path: str, weight: PackedWeight, written: Written) -> None:
+        """Add one packed matrix `[out, in]` to `written`."""
+
+    def write(self, weights: dict[str, Weight], anatomy: Anatomy) -> Written:
+        written = Written()
+        for name, weight in _one_by_one(weights, anatomy):
+            if isinstance(weight, PackedWeight):
+                self.write_matrix(name.removesuffix(".weight"), weight, written)
+            else:
+                written.tensors[name] = weight
+        return written
+
+
+def _one_by_one(weights: dict[str, Weight], anatomy: Anatomy) -> Iterator[tuple[str, Weight]]:
+    for name, weight in weights.items():
+        path, _, leaf = name.rpartition(".")
+        if (site := anatomy.sites.get(path)) is None or site.kind != "stack":
+            yield name, weight
+            continue
+        for index, own in enumerate(matrix_paths(site)):
+            yield f"{own}.{leaf}", weight.expert(index) if isinstance(weight, PackedWeight) else weight[index]

@@ -1,0 +1,58 @@
+"""Tell the format of a checkpoint whose config does not name it. This runs for any model, so it fetches no weights."""
+
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import PurePosixPath
+from typing import Any
+
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.utils import has_file
+
+from ..checkpoint import Repository
+from ..checkpoint.shards import INDEX_FILE, read_header
+
+
+def is_unattended(repository: Repository) -> bool:
+    """Whether Transformers has no quantizer for a checkpoint, and so would fill packed modules with random weights."""
+    return str(repository.quantization_config.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING
+
+
+@lru_cache(maxsize=1)  # each format asks in turn
+def tensor_names(repository: Repository) -> list[str]:
+    """From a file that is here already, or from the index. Empty if neither tells."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # the loader that takes the model has words for these
+        for file in ("model.safetensors", "codes.safetensors"):
+            if (repository.folder / file).is_file():
+                return list(read_header(repository.folder / file)[1])
+        if index := repository.json(INDEX_FILE):
+            return [str(name) for name in index["weight_map"]]
+        if repository.is_local:
+            return [name for path in repository.folder.glob("model-*.safetensors") for name in read_header(path)[1]]
+    return []
+
+
+def holds(repository: Repository, file: str) -> bool:
+    if repository.is_local or (repository.folder / file).is_file():
+        return (repository.folder / file).is_file()
+    # A cached model must load while the Hub is down, and each Hub client reports that with errors of its own.
+    with suppress(Exception):
+        if file.endswith(".json"):  # the cache remembers that it is absent
+            return repository.file(file) is not None
+        options = {key: value for key, value in repository.pinned.items() if key not in ("subfolder", "force_download")}
+        return has_file(repository.model, str(PurePosixPath(repository.subfolder, file)), **options)
+    return False
+
+
+def with_quantization(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Add a `quantization_config`, also to the part that is all that a text-only class reads."""
+    text = {"text_config": with_quantization(config["text_config"], settings)} if "text_config" in config else {}
+    return {**config, **text, "quantization_config": settings}
+
+
+def with_marker(config: dict[str, Any], format: str) -> dict[str, Any]:
+    """Settings without a `quant_method` make Transformers raise where it would otherwise load random weights."""
+    return with_quantization(config, {"format": format, "loader": "import axquant_hf"})
+
+
+def is_marked(repository: Repository, format: str) -> bool:
+    return repository.quantization_config.get("format") == format
