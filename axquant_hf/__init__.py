@@ -2,9 +2,11 @@
 
 from . import hook
 from .config import AXQuantConfig
+from .conversion import convert
 from .evaluation import Evaluation, evaluate
 from .inspection import inspect
 from .kernels import kernel_name
+from .nn.cache import PolarCache
 from .pipeline import plan, quantize
 from .planning import ModulePlan, Plan
 from .planning.recipes import recipe_names
@@ -20,9 +22,11 @@ __all__ = [
     "Evaluation",
     "ModulePlan",
     "Plan",
+    "PolarCache",
     "Progress",
     "available_memory",
     "choose_device",
+    "convert",
     "evaluate",
     "format_size",
     "inspect",

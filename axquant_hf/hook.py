@@ -38,7 +38,9 @@ def from_pretrained(cls: type[PreTrainedModel], pretrained_model_name_or_path: A
             raise
         return _from_pretrained(cls, name, *args, **kwargs)  # which has its own words for what is wrong
     format = _claim(repository, is_asked_for=settings is not None)
-    if format is None and settings is None:
+    # Another library's config, for a checkpoint that names its method, is a request for that library.
+    is_theirs = format and kwargs.get("quantization_config") is not None and "quant_method" in repository.quantization_config
+    if settings is None and (format is None or is_theirs):
         return _from_pretrained(cls, name, *args, **kwargs)
     if kwargs.get("variant") or (settings is None and kwargs.get("quantization_config") is not None):
         raise ValueError(f"{repository.label} cannot be loaded with a variant or another library's quantization_config")

@@ -54,10 +54,15 @@ def test_mlx_lm_gives_the_same_logits(tiny, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_eight_bits_stay_close_to_the_float_model(tiny, family):
-    expected = logits(load(tiny(family), dtype=torch.float32))
-    found = logits(load(tiny(family), AXQuantConfig(bits=8), dtype=torch.float32))
-    assert (found - expected).abs().median() < 0.03 * expected.std()
+def test_a_packed_model_is_the_float_model_with_rounded_weights(tiny, family):
+    plain = load(tiny(family), dtype=torch.float32)
+    model = load(tiny(family), AXQuantConfig(bits=8), dtype=torch.float32)
+    found, rounded = logits(model), model.dequantize().state_dict()
+    for name, original in plain.state_dict().items():
+        assert (rounded[name] - original).norm() <= 0.008 * original.norm(), name
+    plain.load_state_dict(rounded)
+    torch.testing.assert_close(found, logits(plain), atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits(model), logits(plain), atol=1e-5, rtol=0)
 
 
 def test_execution_record_has_the_sample_keys_and_hashes_the_plan(tiny, tmp_path, shared):

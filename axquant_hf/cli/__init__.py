@@ -10,7 +10,7 @@ from types import ModuleType
 import transformers
 
 from .. import __version__
-from . import chat, evaluate, inspect, plan, quantize
+from . import chat, convert, evaluate, inspect, plan, quantize
 from .output import errors
 
 COMMANDS: dict[str, ModuleType] = {
@@ -18,6 +18,7 @@ COMMANDS: dict[str, ModuleType] = {
     "plan": plan,
     "eval": evaluate,
     "inspect": inspect,
+    "convert": convert,
     "chat": chat,
 }
 

@@ -101,7 +101,13 @@ def _projection_path(key: str) -> str:
     ):
         if key.startswith(prefix):
             return path + key.removeprefix(prefix)
-    return f"mlp.{key}" if key.startswith(("gate", "up", "down")) else f"self_attn.{key}"
+    if "." in key:  # a path within the block, where leaf names collide
+        return key
+    if key.startswith(("gate", "up", "down", "shared_expert_gate", "c_fc")):
+        return f"mlp.{key}"
+    if re.fullmatch(r"in_proj_\w+", key):
+        return f"linear_attn.{key}"
+    return f"self_attn.{key}" if re.match(r"(q|k|v|o|qkv|kv)_", key) else f"*attn.{key}"
 
 
 def _rules(modules: dict[str, Precision], float_if_absent: tuple[str, ...]) -> dict[str, Any]:
