@@ -165,8 +165,8 @@ class LoopbackHub:
     def __init__(self):
         self.repos, self.collections, self.jobs, self.requests = {}, {}, [], []
         self.tokens = {WRITE_TOKEN: (USER, "write"), READ_TOKEN: (USER, "read")}
-        self.page_size = 1000
-        self.run_job = lambda job: "COMPLETED"  # called with a job's specification; gives its last stage
+        self.page_size, self.reset_seconds = 1000, 0  # the latter is the wait that a 429 asks for
+        self.run_job = lambda job: ""  # called with a job's specification; gives its log
         self._faults, self._uploads, self._lock = [], {}, threading.RLock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -227,6 +227,7 @@ class LoopbackHub:
         settings = {
             "ENDPOINT": self.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HOME": str(home),
             "HF_HUB_CACHE": str(Path(home) / "hub"),
             "HF_TOKEN_PATH": str(Path(home) / "token"),
             "HF_HUB_OFFLINE": False,
@@ -262,7 +263,10 @@ class LoopbackHub:
                 return None
             fault.times -= 1
         effect = fault.effect(request) if callable(fault.effect) else fault.effect
-        limit = {"RateLimit": '"api";r=0;t=0', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}
+        limit = {
+            "RateLimit": f'"api";r=0;t={self.reset_seconds}',
+            "RateLimit-Policy": '"fixed window";"api";q=500;w=300',
+        }
         if isinstance(effect, int):
             return refusal(effect, "Injected fault", headers=limit if effect == 429 else None)
         return effect if effect == "drop" else None
@@ -383,10 +387,12 @@ class LoopbackHub:
         self._require_writer(request, repo.id)
         repo.private = _is_private(request.json())
 
-    @route("POST", _API + "/variables")
-    def _variable(self, request, repo):
-        self._require_writer(request, repo.id)
-        repo.variables[request.json()["key"]] = request.json()["value"]
+    @route("GET POST", _API + "/variables")
+    def _variables(self, request, repo):
+        if request.method == "POST":
+            self._require_writer(request, repo.id)
+            repo.variables[request.json()["key"]] = request.json()["value"]
+        return {key: {"value": value} for key, value in repo.variables.items()}
 
     @route("POST", "/api/validate-yaml")
     def _validate(self, request):
@@ -476,8 +482,13 @@ class LoopbackHub:
         job = {**request.json(), "id": f"{len(self.jobs):024}", "status": {"stage": "RUNNING"}, "createdAt": _DATE}
         job["owner"] = {"id": "0", "name": owner, "type": "user"}
         self.jobs.append(job)
-        threading.Thread(target=lambda: job.update(status={"stage": self.run_job(job)}), daemon=True).start()
+        threading.Thread(target=lambda: job.update(log=self.run_job(job), status={"stage": "COMPLETED"})).start()
         return job
+
+    @route("GET", r"/api/jobs/[^/]+/(?P<number>\d+)/logs")
+    def _log(self, request, number):
+        lines = self.jobs[int(number)]["log"].splitlines()
+        return Reply(200, "".join(f"data: {json.dumps({'data': line})}\n\n" for line in lines).encode())
 
     @route("GET", r"/api/jobs/[^/]+(?:/(?P<number>\d+))?")
     def _jobs(self, request, number):

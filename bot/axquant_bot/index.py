@@ -1,0 +1,57 @@
+"""The index that the Space reads: a JSON file in a data set repo, with a row for each public result."""
+
+from typing import Literal
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.errors import RepositoryNotFoundError
+from pydantic import BaseModel, ValidationError
+
+from .hub import patient, read_file
+from .results import Result
+
+FILE = "index.json"
+
+
+class Row(Result):
+    commit: str
+
+
+class _Content(BaseModel):
+    schema_version: Literal["axquant-bot.index.v1"]
+    results: list[Row]
+
+
+class Index:
+    def __init__(self, owner: str, name: str) -> None:
+        self.repo = f"{owner}/{name}"
+
+    @patient
+    def rows(self) -> dict[str, Row]:
+        return self._read()[1]
+
+    @patient
+    def put(self, repo: str, row: Row | None) -> None:
+        """Set a repo's row, or remove it."""
+        head, rows = self._read()
+        if (repo in rows and rows[repo].created) == (row is not None and row.created):
+            return
+        if head is None:
+            HfApi().create_repo(self.repo, repo_type="dataset", private=False, exist_ok=True)
+            head, rows = self._read()
+        kept = [each for _, each in sorted({**rows, repo: row}.items()) if each]
+        data = _Content(schema_version="axquant-bot.index.v1", results=kept).model_dump_json(indent=1).encode()
+        message = f"{'List' if row else 'Remove'} {repo}"
+        HfApi().create_commit(
+            self.repo, [CommitOperationAdd(FILE, data)], commit_message=message, repo_type="dataset", parent_commit=head
+        )
+
+    def _read(self) -> tuple[str | None, dict[str, Row]]:
+        try:
+            head = str(HfApi().dataset_info(self.repo).sha)
+        except RepositoryNotFoundError:
+            return None, {}
+        data = read_file(self.repo, FILE, head, "dataset")
+        try:
+            return head, {row.repo: row for row in _Content.model_validate_json(data).results} if data else {}
+        except ValidationError:
+            raise ValueError(f"{FILE} in {self.repo} is not an index that this version reads") from None

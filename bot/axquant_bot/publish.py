@@ -1,0 +1,88 @@
+"""Push a finished folder, and make it known. Every step first looks whether it is needed, so any can be repeated."""
+
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError
+
+from .bases import is_model_file
+from .card import CARD_FILE, family_files
+from .hub import explain, logger, patient, read_file
+from .index import Index, Row
+from .jobs import Job
+from .results import Result
+from .settings import Settings
+from .target import Target, claim, read_target
+
+
+@patient
+def push(job: Job, folder: Path) -> None:
+    """One commit. A new repo is private until `announce` opens it."""
+    api = HfApi()
+    if (target := claim(job)) is None:
+        api.create_repo(job.repo, private=True, exist_ok=True)
+        if (target := claim(job)) is None:
+            raise PermissionError(f"HF_TOKEN cannot read {job.repo}, which it has just created")
+    if target.holds(job):  # another job came first, or the reply to this one's commit was lost
+        return
+    _hide_if_private(job, target)
+    if target.result:
+        tag = f"replaced-{target.head[:12]}"
+        note = f"Made from {target.result.base} at {target.result.base_commit}"
+        api.create_tag(job.repo, tag=tag, tag_message=note, revision=target.head, exist_ok=True)
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    stale = [CommitOperationDelete(name) for name in target.files if name not in files and is_model_file(name)]
+    api.create_commit(
+        job.repo,
+        [*(CommitOperationAdd(name, path) for name, path in files.items()), *stale],
+        commit_message=f"Quantize {job.base.id} at {str(job.base.commit)[:12]} with {job.recipe}",
+        parent_commit=target.head,
+    )
+
+
+@patient
+def announce(job: Job, index: Index, settings: Settings) -> Result:
+    """Open a complete repo, and enter it in the collection, the index and its siblings' cards."""
+    target = claim(job)
+    if target is None or target.result is None or not target.holds(job):
+        raise OSError(f"{job.repo} does not hold what was just pushed to it")
+    rows = index.rows()
+    if job.base.private:
+        _hide_if_private(job, target)
+        index.put(job.repo, None)
+    elif not (target.private and job.repo in rows):  # such a repo was public once, so its owner has hidden it
+        if target.private:
+            HfApi().update_repo_settings(job.repo, private=False)
+        if settings.collection and job.repo not in rows:
+            _collect(job.repo, settings.collection)
+        index.put(job.repo, Row(**dict(target.result), commit=target.head))
+        for row in index.rows().values():
+            if row.base == job.base.id:
+                _refresh_family(row.repo, row.base, index)
+    return target.result
+
+
+def _hide_if_private(job: Job, target: Target) -> None:
+    if job.base.private and not target.private:
+        HfApi().update_repo_settings(job.repo, private=True)
+
+
+def _collect(repo: str, title: str) -> None:
+    try:
+        collection = HfApi().create_collection(title, namespace=repo.split("/")[0], exists_ok=True)
+        HfApi().add_collection_item(collection.slug, repo, "model", exists_ok=True)
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (400, 403):  # a full collection, or a token without that right
+            raise
+        logger.warning("%s is published, but not in the collection: %s", repo, explain(error))
+
+
+def _refresh_family(repo: str, base: str, index: Index) -> None:
+    # The repo's head is read before the index, so a job with an older view loses on `parent_commit`.
+    target = read_target(repo)
+    if target is None or target.result is None or target.result.base != base:
+        return
+    card = (read_file(repo, CARD_FILE, target.head) or b"").decode()
+    if files := family_files(card, target.result, list(index.rows().values())):
+        operations = [CommitOperationAdd(name, content) for name, content in files.items()]
+        HfApi().create_commit(repo, operations, commit_message="Update the comparison", parent_commit=target.head)

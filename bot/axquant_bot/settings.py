@@ -1,0 +1,160 @@
+"""The operator's one YAML file. docs/bot.md explains each key."""
+
+import hashlib
+import json
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+DEFAULT_PATH = Path("bot/config.yaml")
+MAX_BYTES = 16 * 2**20
+NAME = r"^\w[\w.-]*$"  # one half of a Hub id
+
+Runner = Literal["hosted", "self_hosted", "paid"]
+Name = Annotated[str, Field(pattern=NAME)]
+Billions = Annotated[float, Field(ge=0)]
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Strings = Annotated[list[str], _OneOrMore]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Recipe(_Section):
+    """Which models a recipe runs on, and how much harm its results may do."""
+
+    file: Path | None = None  # for one that does not ship with the package
+    models: Strings = ["*"]
+    architectures: Strings = ["*"]
+    min_billions: Billions = 0
+    max_billions: Billions = 1e6
+    max_kl: float = Field(0.15, gt=0)
+    max_perplexity_ratio: float = Field(1.15, ge=1)
+
+    def digest(self) -> str | None:
+        """Tells apart two files of one name, whatever their layout and comments."""
+        return digest(_read_yaml(self.file)) if self.file else None
+
+
+class Calibration(_Section):
+    above_billions: Billions = 8
+    source: str | None = "HuggingFaceFW/fineweb-edu"
+
+
+class Hosted(_Section):
+    max_billions: Billions = 1
+    labels: Strings = ["ubuntu-latest"]
+
+
+class SelfHosted(_Section):
+    max_billions: Billions = 0
+    labels: Strings = ["self-hosted", "gpu"]
+
+
+class Paid(_Section):
+    max_billions: Billions = 0
+    max_per_month: NonNegativeInt = 0
+    flavor: str = "a100-large"
+    hours: float = Field(5, gt=0, le=5.5)  # the hosted runner that waits for the job lives for six
+
+
+class Runners(_Section):
+    hosted: Hosted = Hosted()
+    self_hosted: SelfHosted = SelfHosted()
+    paid: Paid = Paid()
+
+    def choose(self, billions: float) -> Runner | None:
+        """The cheapest that takes a model of this size."""
+        if billions <= self.hosted.max_billions:
+            return "hosted"
+        if billions <= self.self_hosted.max_billions:
+            return "self_hosted"
+        return "paid" if billions <= self.paid.max_billions and self.paid.max_per_month else None
+
+    def labels(self, runner: Runner) -> list[str]:
+        return self.self_hosted.labels if runner == "self_hosted" else self.hosted.labels
+
+
+class LedgerPlace(_Section):
+    remote: str | None = None  # the checkout's `origin`
+    branch: Name = "ledger"
+
+
+class Settings(_Section):
+    owner: Name | None = None
+    authors: Annotated[list[Name], _OneOrMore] = []
+    architectures: Strings = ["qwen3_5*", "qwen3_next", "qwen3_moe", "gpt_oss", "granitemoe", "mixtral"]
+    licenses: Strings = ["apache-2.0", "mit"]
+    min_billions: Billions = 0
+    max_billions: Billions = 500
+    allow_private: bool = False
+    recipes: dict[Name, Annotated[Recipe, BeforeValidator(lambda value: value or {})]] = {
+        "best-4bit": Recipe(),
+        "best-3bit": Recipe(max_kl=0.3, max_perplexity_ratio=1.3),
+    }
+    calibration: Calibration = Calibration()
+    windows: PositiveInt | Literal["all"] = 32
+    repo_name: str = "{model}-{recipe}"
+    collection: str | None = Field("Measured quantizations", min_length=1, max_length=60)
+    index: Name = "axquant-index"
+    space: Name = "axquant"
+    git_url: str | None = None
+    max_jobs: int = Field(4, ge=1, le=256)  # a GitHub matrix holds no more
+    max_attempts: PositiveInt = 3
+    runners: Runners = Runners()
+    ledger: LedgerPlace | Literal[False] = LedgerPlace()
+    path: Path = DEFAULT_PATH  # where these were read from
+
+    def recipe(self, given: str) -> tuple[str, Recipe]:
+        """The name and terms of a recipe of the config, one that ships with the package, or a file."""
+        if recipe := self.recipes.get(given):
+            return given, recipe.model_copy(update={"file": recipe.file and self.path.parent / recipe.file})
+        if (file := Path(given)).is_file():
+            return file.stem, self.recipes.get(file.stem, Recipe()).model_copy(update={"file": file})
+        return given, Recipe()
+
+
+def load_settings(path: Path | None) -> Settings:
+    if path is None and not DEFAULT_PATH.is_file():
+        return Settings(ledger=False)
+    path = path or DEFAULT_PATH
+    content = _read_yaml(path)
+    if not isinstance(content, dict):
+        raise ValueError(f"{path}: expected settings such as `authors: [Qwen]`, one on each line")
+    try:
+        return Settings.model_validate({**content, "path": path})
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = "no such setting" if first["type"] == "extra_forbidden" else first["msg"]
+        raise ValueError(f"{path}: {'.'.join(map(str, first['loc']))}: {cause}") from None
+
+
+def matches(names: list[str], globs: list[str]) -> bool:
+    return any(fnmatchcase(name.lower(), glob.lower()) for name in names for glob in globs)
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:16]
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML would keep the last of two equal keys, and so drop a limit without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if repeated := [key for key, count in Counter(str(key.value) for key, _ in node.value).items() if count > 1]:
+            raise yaml.MarkedYAMLError(problem=f"{repeated[0]!r} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> Any:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    try:
+        return yaml.load(path.read_bytes(), _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -1,0 +1,122 @@
+"""Find the jobs that are not yet done. Nothing here imports PyTorch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from huggingface_hub import HfApi, ModelInfo
+
+from .bases import LISTED, Base, pin, refusal
+from .hub import explain, known_owner, patient
+from .index import Index
+from .jobs import Job, Refused, Status
+from .ledger import Entry, Ledger, Records, this_month
+from .settings import Runner, Settings, matches
+from .target import claim
+
+MAX_EXAMINED = 40  # models; each takes up to four API requests, of the 500 in five minutes that anyone may make
+
+
+@dataclass
+class Findings:
+    jobs: list[tuple[Job, Runner]] = field(default_factory=list)
+    notes: list[tuple[Job, Status, str]] = field(default_factory=list)  # for the ledger
+    waiting: int = 0  # left for a later watch by a cap
+
+
+def watch(settings: Settings, is_dry_run: bool = False) -> Findings:
+    if not settings.authors:
+        raise ValueError(f"Name the authors to watch in {settings.path}")
+    ledger = Ledger.of(settings)
+    findings = _Watch(settings, ledger.read()).run()
+
+    def record(records: Records) -> None:
+        for job, status, reason in findings.notes:
+            records.note(job, status, reason, is_attempt=status == "failed")
+
+    if findings.notes and not is_dry_run:
+        ledger.update("Record what the watch found", record)
+    return findings
+
+
+def choose_runner(base: Base, settings: Settings) -> Runner:
+    """Raises `Refused` if the model is not eligible, or too large for every runner."""
+    if reason := refusal(base, settings):
+        raise Refused(reason)
+    if (runner := settings.runners.choose(base.billions)) is None:
+        raise Refused(f"no runner in the config takes {base.billions:.3g} billion parameters")
+    return runner
+
+
+@patient
+def _list(author: str) -> list[ModelInfo]:
+    # A repo that was private for a time keeps its early date, so no cursor by date would be safe.
+    return list(HfApi().list_models(author=author, expand=LISTED))
+
+
+class _Watch:
+    def __init__(self, settings: Settings, records: Records) -> None:
+        self.settings, self.records, self.findings = settings, records, Findings()
+        self.owner = known_owner(settings)
+        self.rows = Index(self.owner, settings.index).rows() if self.owner else {}
+        self.pin = cache(pin)
+        # The index stands in for a lost ledger, at the cost of one request for all jobs.
+        for row in self.rows.values():
+            entry = Entry(status="done", commit=row.base_commit, fingerprint=row.base_fingerprint)
+            records.jobs.setdefault(f"{row.base} {row.recipe}", entry)
+
+    def run(self) -> Findings:
+        for job in self._candidates():
+            if not self.records.is_settled(job, self.settings.max_attempts):
+                self._attempt(self._consider, job)
+        return self.findings
+
+    def _candidates(self) -> Iterator[Job]:
+        """Newest first, so that a backlog never delays a new release."""
+        listed = {info.id: info for author in self.settings.authors for info in _list(author)}
+        for base in map(Base.of, sorted(listed.values(), key=lambda info: str(info.created_at or ""), reverse=True)):
+            for name, recipe in self.settings.recipes.items():
+                globs = (self.settings.architectures, recipe.architectures)
+                is_wanted = all(matches(base.architectures, each) for each in globs) and matches(
+                    [base.id], recipe.models
+                )
+                if is_wanted and recipe.min_billions <= base.billions <= recipe.max_billions:
+                    yield Job.of(base, name, self.owner, self.settings)
+
+    def _attempt(self, step: Callable[[Job], None], job: Job) -> None:
+        """One bad model must not stop the rest."""
+        try:
+            step(job)
+        except Refused as reason:
+            self._note(job, "refused", str(reason))
+        except Exception as error:
+            self._note(job, "failed", explain(error))
+
+    def _consider(self, job: Job) -> None:
+        """From the listing alone."""
+        if self._has_room(choose_runner(job.base, self.settings)):
+            self._attempt(self._examine, replace(job, base=self.pin(job.base.id, job.base.commit)))
+        else:
+            self.findings.waiting += 1
+
+    def _examine(self, job: Job) -> None:
+        if (entry := self.records.entry(job)) and self.records.is_settled(job, self.settings.max_attempts):
+            self._note(job, entry.status, entry.reason)  # only the card changed
+            return
+        runner = choose_runner(job.base, self.settings)
+        target = patient(claim)(job) if self.owner else None
+        row = self.rows.get(job.repo)
+        is_finished = job.base.private or (row is not None and row.base_fingerprint == job.base.fingerprint)
+        if target and target.holds(job) and is_finished and not entry:
+            self._note(job, "done")
+        else:
+            self.findings.jobs.append((job, runner))
+
+    def _has_room(self, runner: Runner) -> bool:
+        paid = self.records.paid_jobs.get(this_month(), 0) + sum(each == "paid" for _, each in self.findings.jobs)
+        if runner == "paid" and paid >= self.settings.runners.paid.max_per_month:
+            return False
+        return len(self.findings.jobs) < self.settings.max_jobs and self.pin.cache_info().misses < MAX_EXAMINED
+
+    def _note(self, job: Job, status: Status, reason: str = "") -> None:
+        self.findings.notes.append((job, status, reason))

@@ -1,0 +1,100 @@
+import random
+import re
+import shlex
+import string
+
+import pytest
+from axquant_bot.markdown import escape
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from tiny import assert_same_tensors
+
+import axquant_hf
+
+pytestmark = pytest.mark.usefixtures("figures")
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def card_of(operator, repo):
+    return operator.hub.repo(f"operator/{repo}").files["README.md"].decode()
+
+
+def shape(card):
+    return [(token.type, [child.type for child in token.children or ()]) for token in MARKDOWN.parse(card.text)]
+
+
+def test_any_text_stays_text():
+    generator, pieces = random.Random(0), [*string.punctuation, "a", " ", "<b>", "&amp;", "[x](y)", "**", "\\|"]
+    for _ in range(500):
+        text = "a" + "".join(generator.choices(pieces, k=12)) + "z"
+        cells = [token for token in MARKDOWN.parse(f"| {escape(text)} |\n|---|\n") if token.type == "inline"]
+        assert [(child.type, child.content) for cell in cells for child in cell.children] == [("text", text)]
+
+
+def test_outside_text_changes_neither_the_markdown_nor_the_yaml(operator):
+    odd = "x\n---\ngated: true\n# [a](b) <img src=x> | {{ 7*7 }} `$y`"
+    operator.configure(licenses=["apache-2.0", odd])
+    operator.release("acme/plain")
+    operator.run(model="acme/plain")
+    operator.release("acme/__odd__", card={"license": "other", "license_name": odd, "language": [odd, "en"]})
+    operator.text = operator.text.rename(operator.text.with_name(odd))
+    assert operator.run(model="acme/__odd__").code == 0
+    plain, card = (ModelCard(card_of(operator, f"{name}-axq-6bit")) for name in ("plain", "__odd__"))
+    assert shape(card) == shape(plain)
+    assert card.data.license_name == card.data.eval_results[0].dataset_name == odd.replace("\n", " ")
+    assert set(card.data.to_dict()) - set(plain.data.to_dict()) == {"license_name", "language"}
+
+
+def test_the_licence_is_carried_over(operator):
+    operator.configure(licenses=["acme-1"])
+    for name, link in {"a": "LICENSE", "b": "legal/terms.md"}.items():
+        base = operator.release(
+            f"acme/{name}", card={"license": "other", "license_name": "acme-1", "license_link": link}
+        )
+        operator.run(model=base.id)
+    first, second = (ModelCard(card_of(operator, f"{name}-axq-6bit")) for name in "ab")
+    assert (first.data.license, first.data.license_name, first.data.license_link) == ("other", "acme-1", "LICENSE")
+    assert "[LICENSE](LICENSE)" in first.text
+    assert second.data.license_link == f"https://huggingface.co/acme/b/blob/{base.sha}/legal/terms.md"
+
+
+def test_siblings_link_each_other_and_keep_the_operators_edits(operator, figures, tmp_path):
+    for bits in (4, 8):
+        (tmp_path / f"q{bits}.yaml").write_text(f"bits: {bits}\n")
+    operator.release()
+    operator.run()
+    first = operator.hub.repo("operator/model-axq-6bit")
+    first.commit({"README.md": card_of(operator, "model-axq-6bit") + "\nThanks to all.\n"})
+    figures["kl"] = 0.1234
+    operator.run(recipe="q4.yaml")
+    operator.text.write_text("Another text altogether.")
+    operator.run(recipe="q8.yaml")
+    card = card_of(operator, "model-axq-6bit")
+    assert re.search(r"\(https://huggingface.co/operator/model-q4\) \|.*0\.1234", card)
+    assert re.search(r"operator/model-q8\) \|.*not comparable", card) and card.endswith("Thanks to all.\n")
+    assert first.files["size-kl.png"] == b"1 others"
+    assert "operator/model-axq-6bit)" in card_of(operator, "model-q4")
+    before = operator.state()
+    assert operator.run().code == 0 and operator.state() == before
+
+
+def test_an_operators_recipe_travels_with_its_result(operator, tmp_path):
+    (tmp_path / "mine.yaml").write_text("bits: 3\noverrides: {'*.down_proj': 8, mlp: 4}\n")
+    operator.configure(recipes={"small": {"file": "mine.yaml"}})
+    operator.release()
+    assert operator.run("-o", "out", recipe="small").code == 0
+    command = re.search(r'--recipe "\$\((.*)\)"', card_of(operator, "model-small"))[1]
+    assert shlex.split(command)[:4] == ["hf", "download", "operator/model-small", "axquant_recipe.yaml"]
+    axquant_hf.quantize("acme/model", "again", axquant_hf.AXQuantConfig.from_recipe("out/axquant_recipe.yaml"))
+    assert_same_tensors(tmp_path / "out", tmp_path / "again")
+
+
+def test_the_snippets_for_a_model_without_a_chat_template_run(operator, capsys):
+    pytest.importorskip("mlx_lm")
+    operator.release(files={"chat_template.jinja": None})
+    operator.run()
+    snippets = re.findall(r"```python\n(.*?)```", card_of(operator, "model-axq-6bit"), re.DOTALL)
+    assert len(snippets) == 2
+    for snippet in snippets:
+        exec(snippet, {})
+    assert capsys.readouterr().out.startswith("The sky is blue because")
