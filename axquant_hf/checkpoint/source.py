@@ -55,7 +55,7 @@ class Source:
         weight = self.read(name)
         if isinstance(weight, Tensor):
             return weight
-        return self.orient(name, weight.decode().to(self.dtype)).contiguous()
+        return self.orient(name, weight.decode_as(self.dtype)).contiguous()
 
     def read_extra(self, key: str) -> Tensor:
         """One of `extras`, as stored; in the model's type if the source had it quantized."""
@@ -63,7 +63,7 @@ class Source:
             weight = self.extras[key]()
             if isinstance(weight, PackedWeight):
                 weight.check()
-                return weight.decode().to(self.dtype)
+                return weight.decode_as(self.dtype)
         header = self.shards.headers.get(key)
         return weight.to(self.dtype) if header and header.dtype.startswith("F8") else weight
 

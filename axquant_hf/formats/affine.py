@@ -1,6 +1,5 @@
 """MLX's affine format, which AXQuant checkpoints use: `weight`, `scales` and `biases` for each packed module."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -67,15 +66,17 @@ class Affine(Format):
     def packed_bytes(self, site: Site, grid: Grid) -> int:
         return site.parameters * grid.bits // 8 + site.parameters // grid.group_size * 2 * grid.dtype.itemsize
 
-    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
+    def adopt(self, weight: PackedWeight) -> PackedWeight | str:
         if isinstance(nested := self.regroup(weight), str):
             return nested
         (band,) = nested.bands
         assert band.biases is not None
         # MLX wants one type for both. A scale times an uneven zero point is exact only in float32.
         is_exact = torch.equal(band.biases.to(band.scales.dtype).float(), band.biases.float())
-        dtype = dtype or (band.scales.dtype if is_exact else torch.float32)
-        return replace(nested, bands=(replace(band, scales=band.scales.to(dtype), biases=band.biases.to(dtype)),))
+        return self.retype(nested, band.scales.dtype if is_exact else torch.float32)
+
+    def retype(self, weight: PackedWeight, dtype: torch.dtype) -> PackedWeight:
+        return weight.with_statistics(dtype)
 
     def settle(self, name: str, tensor: Tensor, anatomy: Anatomy) -> Tensor:
         shifts = _family(anatomy).shifts(name) and not anatomy.is_vision(name)

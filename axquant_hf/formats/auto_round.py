@@ -68,7 +68,7 @@ class AutoRound(MatrixFormat):
     def packed_bytes(self, site: Site, grid: Grid) -> int:
         return (site.parameters * grid.bits + site.parameters // grid.group_size * (16 + grid.bits)) // 8
 
-    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
+    def adopt(self, weight: PackedWeight) -> PackedWeight | str:
         if isinstance(nested := self.regroup(weight), str):
             return nested
         (band,) = nested.bands

@@ -69,12 +69,13 @@ class Format(ABC):
         """Which of `Written.variants` go into the files."""
         return []
 
-    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
-        """Another format's weight with its codes kept, ready for `write`, or the reason why that cannot be.
-
-        `dtype` is the type that the user asked for, if any.
-        """
+    def adopt(self, weight: PackedWeight) -> PackedWeight | str:
+        """Another format's weight with its codes kept, ready for `write`, or the reason why that cannot be."""
         return f"the {self.name} format packs nothing"
+
+    def retype(self, weight: PackedWeight, dtype: torch.dtype) -> PackedWeight:
+        """For a format whose scales follow the model's type, the weight with its scales rounded to `dtype`."""
+        return weight
 
     def accuracy(self, repository: Repository) -> dict[str, float]:
         """By block, the figures that a checkpoint made elsewhere records."""

@@ -1,6 +1,5 @@
 """GreenBitAI's layer-mix and channel-mix: `w[n, k] = (code * scales - zeros) * channel_scale[k]`, columns reordered."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
 from math import prod
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..checkpoint import Loader, Repository, Shards
 from ..packed import AffineGrid, Band, Grid, PackedWeight
-from ..packed.weight import STATISTIC_DTYPES, is_finite
+from ..packed.weight import STATISTIC_DTYPES
 from ..planning import Anatomy, Plan, Precision, Site
 from .base import Written
 from .matrices import MatrixFormat, Parts, gather, integers
@@ -64,15 +63,9 @@ class LayerMix(MatrixFormat):
         transforms = prod(site.shape[:-2]) * site.in_features * 4
         return site.parameters * grid.bits // 8 + site.parameters // grid.group_size * 4 + transforms
 
-    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
-        if isinstance(nested := self.regroup(weight), str):
-            return nested
-        (band,) = nested.bands
-        assert band.biases is not None
-        scales, biases = band.scales.half(), band.biases.half()
-        if not is_finite(scales) or not is_finite(biases):
-            return "its scales or offsets are too large for float16"
-        return replace(nested, bands=(replace(band, scales=scales, biases=biases),))
+    def adopt(self, weight: PackedWeight) -> PackedWeight | str:
+        nested = self.regroup(weight)
+        return nested if isinstance(nested, str) else nested.with_statistics(torch.float16)
 
     def write_matrix(self, path: str, weight: PackedWeight, written: Written) -> None:
         bands, columns = weight.bands, weight.in_features

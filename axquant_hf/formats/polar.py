@@ -55,7 +55,7 @@ class Polar(MatrixFormat):
         tables = prod(site.shape[:-2]) * 2**grid.bits * 4
         return codes * _stored_bits(grid.bits) // 8 + codes // grid.group_size * 2 + tables
 
-    def adopt(self, weight: PackedWeight, dtype: torch.dtype | None) -> PackedWeight | str:
+    def adopt(self, weight: PackedWeight) -> PackedWeight | str:
         return "its codes are evenly spaced steps, and PolarQuant's are Lloyd-Max levels of rotated weights"
 
     def write_matrix(self, path: str, weight: PackedWeight, written: Written) -> None:

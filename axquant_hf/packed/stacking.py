@@ -16,16 +16,21 @@ def nest(weight: PackedWeight, bits: int, group_size: int) -> PackedWeight:
     if any(band.levels is not None for band in weight.bands):
         raise ValueError("codes that index a table cannot change width")
 
+    def widen(band: Band) -> Tensor:
+        if band.bits == bits:
+            return band.codes
+        return pack_bits(unpack_bits(band.codes, band.bits), bits).view(torch.int32)
+
     def spread(band: Band, statistic: Tensor | None) -> Tensor:
         statistic = torch.zeros_like(band.scales) if statistic is None else statistic
         return statistic.repeat_interleave(band.group_size // group_size, -1)
 
     # Whole groups of padding, which a smaller group can leave at the end, are dropped.
     groups = -(-weight.in_features // group_size) if weight.permutation is None else weight.width // group_size
-    codes = torch.cat([unpack_bits(band.codes, band.bits) for band in weight.bands], -1)[..., : groups * group_size]
+    codes = torch.cat([widen(band) for band in weight.bands], -1)[..., : groups * group_size * bits // 32].contiguous()
     scales = torch.cat([spread(band, band.scales) for band in weight.bands], -1)[..., :groups].contiguous()
     biases = torch.cat([spread(band, band.biases) for band in weight.bands], -1)[..., :groups].contiguous()
-    band = Band(pack_bits(codes, bits).view(torch.int32), scales, biases, None, bits, group_size)
+    band = Band(codes, scales, biases, None, bits, group_size)
     return replace(weight, bands=(band,))
 
 

@@ -12,6 +12,7 @@ from .hadamard import rotate
 
 STATISTIC_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_ROTATION = 4096
+_DECODED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +85,10 @@ class PackedWeight:
         return sum(band.width for band in self.bands)
 
     @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    @property
     def device(self) -> torch.device:
         return self.bands[0].codes.device
 
@@ -111,6 +116,14 @@ class PackedWeight:
         pieces = [band.decode() for band in self.bands]
         return self.restore(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1))
 
+    def decode_as(self, dtype: torch.dtype) -> Tensor:
+        """Like `decode().to(dtype)`, a few rows at a time, so that a large weight needs little more than the result."""
+        out = torch.empty(self.shape, dtype=dtype, device=self.device)
+        step = max(1, _DECODED_AT_ONCE * self.shape[-2] // out.numel())
+        for start in range(0, self.shape[-2], step):
+            out[..., start : start + step, :] = self.rows(slice(start, start + step)).decode()
+        return out
+
     def rows(self, index: Tensor | slice) -> "PackedWeight":
         """Some output rows of a matrix, or of each expert."""
         key = (slice(None), index) if len(self.shape) == 3 else index
@@ -137,6 +150,14 @@ class PackedWeight:
             bands.append(Band(named[f"codes{n}"], named[f"scales{n}"], *optional, band.bits, band.group_size))
         transforms = named.get("permutation"), named.get("channel_scale")
         return PackedWeight(tuple(bands), self.in_features, self.rotation, *transforms)
+
+    def with_statistics(self, dtype: torch.dtype) -> "PackedWeight":
+        """The same codes, with scales and biases rounded to `dtype`."""
+        named = self.tensors()
+        rounded = {name: named[name].to(dtype) for name in named if name.startswith(("scales", "biases"))}
+        if not all(map(is_finite, rounded.values())):
+            raise ValueError(f"A module's scales are too large for {dtype}")
+        return self.with_tensors(named | rounded)
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         return self.with_tensors({name: tensor.to(device) for name, tensor in self.tensors().items()})
