@@ -1,6 +1,5 @@
 """CPU kernels: vector code that Numba compiles for this processor, run on PyTorch's threads."""
 
-import os
 from operator import itemgetter
 
 import torch
@@ -9,14 +8,13 @@ from torch import Tensor
 from ...packed import Band
 from ..reference import by_expert
 from .compiler import FEATURES
-from .emit import KINDS
+from .emit import KINDS, LANES
 from .matrices import Matrix, sort_slots
 from .program import Program
 
 NAME = "numba"
-_MANY_TOKENS = int(
-    os.environ.get("MANY", 96)
-)  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
+_MANY_TOKENS = 96  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
+_FEW_TOKENS = 8
 _DECODED_AT_ONCE = 2**22  # weights; they stay in cache until they are used
 _WORTH_THREADS = 2**18  # multiplications
 _NATIVE_BFLOAT16 = not FEATURES.isdisjoint({"avx512bf16", "amx-bf16"})
@@ -27,7 +25,7 @@ def supports(band: Band) -> bool:
 
 
 def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
-    matrix, tokens = Matrix.of(band), x.shape[0]
+    matrix, tokens = Matrix.of(band, exact=x.element_size() > 2), x.shape[0]
     if x.shape != (tokens, matrix.width) or band.codes.ndim != (2 if experts is None else 3):
         raise ValueError(f"Cannot multiply {list(x.shape)} by codes of shape {list(band.codes.shape)}")
     if not tokens or not matrix.rows:
@@ -42,6 +40,21 @@ def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
     out = matrix.multiply(program, matrix.arrange(program, x.contiguous()), routes)
     _run(program, tokens * matrix.rows * matrix.width)
     return out.to(x.dtype)
+
+
+def suits_floats(x: Tensor, weight: Tensor) -> bool:
+    """Whether `matmul_floats` takes these, and is the quicker way."""
+    ordinary = type(x) is Tensor and type(weight) is torch.nn.Parameter and weight.is_cpu and weight.is_contiguous()
+    fits = ordinary and x.dtype == weight.dtype and x.dtype in KINDS and x.shape[-1:] == weight.shape[1:]
+    return fits and x.shape[-1] % LANES == 0 and 0 < x.numel() <= _FEW_TOKENS * x.shape[-1] and weight.numel() > 0
+
+
+def matmul_floats(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`."""
+    program = Program()
+    out = Matrix.of(weight).multiply(program, x.reshape(-1, x.shape[-1]).float().contiguous(), None)
+    _run(program, weight.numel())
+    return out.to(x.dtype).view(*x.shape[:-1], -1)
 
 
 def decode(band: Band, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -62,6 +62,20 @@ class Emitter:
         product = self.fmul(a, b, flags=CONTRACT)
         return product if c is None else self.fadd(product, c, flags=CONTRACT)
 
+    def at_least(self, a: Value, b: Value) -> Value:
+        return self.select(self.fcmp_ordered("<", a, b), b, a)  # a NaN in `a` stays
+
+    def at_most(self, a: Value, b: Value) -> Value:
+        return self.select(self.fcmp_ordered(">", a, b), b, a)
+
+    def magnitude(self, vector: Value) -> Value:
+        return self.intrinsic(f"fabs.v{vector.type.count}f32", vector.type, vector)
+
+    def nearest(self, vector: Value) -> Value:
+        """int32, for magnitudes below 2**22. Adding the constant leaves the nearest integer in the low bits."""
+        words, rounder = ir.VectorType(I32, vector.type.count), like(vector, 1.5 * 2**23)
+        return self.sub(self.bitcast(self.fadd(vector, rounder), words), self.bitcast(rounder, words))
+
     def total(self, vector: Value) -> Value:
         while (lanes := vector.type.count) > 1:
             half = -(-lanes // 2)
@@ -91,8 +105,4 @@ class Emitter:
 
     def prefetch(self, address: Value) -> None:
         """Only a hint, so any address will do."""
-        import os
-
-        self.intrinsic(
-            "prefetch.p0", ir.VoidType(), self.pointer(address, I8), I32(0), I32(int(os.environ.get("LOC", 3))), I32(1)
-        )
+        self.intrinsic("prefetch.p0", ir.VoidType(), self.pointer(address, I8), I32(0), I32(3), I32(1))

@@ -1,6 +1,5 @@
 """Add products with a matrix to a program."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +13,7 @@ from .emit import KINDS
 from .program import Order, Program
 from .unpacking import Coding
 
-_CHUNK = int(
-    os.environ.get("CHUNK", 2**17)
-)  # bytes of codes in a task: long enough to stream, short enough to stay in cache for the next tokens
+_CHUNK = 2**21  # bytes of codes in a task, at most: memory streams slowly at the start of each
 
 
 class Routes(NamedTuple):
@@ -46,7 +43,8 @@ class Matrix:
     width: int
 
     @classmethod
-    def of(cls, band: Band | Tensor) -> "Matrix":
+    def of(cls, band: Band | Tensor, exact: bool = True) -> "Matrix":
+        """Products are `exact` to float32, or else only finer than 16-bit activations."""
         if isinstance(band, Tensor):
             coding = Coding(8 * band.element_size(), 0, KINDS[band.dtype])
             return cls(coding, (band.contiguous(), None, None, None), *band.shape[-2:])
@@ -60,7 +58,7 @@ class Matrix:
         ):
             raise ValueError("The tensors of a packed weight do not fit each other")
         tensors = tuple(t if t is None else t.contiguous() for t in (codes, scales, biases, levels))
-        return cls(Coding.of(band), tensors, codes.shape[-2], width)
+        return cls(Coding.of(band, exact), tensors, codes.shape[-2], width)
 
     def arrange(self, program: Program, x: Tensor, column: int = 0) -> Tensor:
         """The columns of `x` from `column`, as `multiply` reads them."""
@@ -94,7 +92,7 @@ class Matrix:
         return products.ROWS * -(-self.rows // (tasks * products.ROWS))
 
 
-def project(program: Program, x: Tensor, weights: Sequence[Weight], routes: Routes | None = None) -> list[Tensor]:
+def project(program: Program, x: Tensor, weights: Sequence[Weight], routes: Routes | None, exact: bool) -> list[Tensor]:
     """Float32 `x` times each weight, side by side. Weights that want the same form of the input share it."""
     forms: dict[Any, Tensor] = {}
     products: list[list[tuple[Matrix, Tensor]]] = []
@@ -107,7 +105,7 @@ def project(program: Program, x: Tensor, weights: Sequence[Weight], routes: Rout
             forms[form] = _transform(program, x, weight, routes)
         products.append([])
         column = 0
-        for matrix in map(Matrix.of, weight.bands):
+        for matrix in (Matrix.of(band, exact) for band in weight.bands):
             if (key := (form, matrix.coding, column, matrix.width)) not in forms:
                 forms[key] = matrix.arrange(program, forms[form], column)
             products[-1].append((matrix, forms[key]))

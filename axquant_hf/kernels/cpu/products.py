@@ -1,6 +1,5 @@
-"""Kernels that multiply by a matrix, packed or float, and that decode one. All arithmetic is float32."""
+"""Kernels that multiply by a matrix, packed or float, and that decode one."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,13 @@ from numba.core import cgutils
 
 from .compiler import kernel
 from .emit import F32, FLOAT32, I64, LANES, Emitter, Value, item_size
-from .unpacking import FLOATS, Coding, Row, arrange_block, for_blocks, sums_at
+from .unpacking import FLOATS, Coding, Row, arrange_block, dot_pairs, for_blocks, read_table, sums_at
 from .vectors import instruction, int64s
 
 ROWS = 4  # of a tile, which shares each load of the input
 _TOKENS = 4  # of a tile for many tokens, which shares the unpacking
-_AHEAD = int(os.environ.get("AHEAD", 4096))  # bytes
+_KEPT = 2**16  # bytes of codes that stay in cache while all tokens pass over them
+_AHEAD = 2**13  # bytes of codes that are asked of memory before they are needed
 
 
 def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], width: Value) -> list[list[Value]]:
@@ -25,24 +25,36 @@ def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], widt
         for slot, vector in zip(slots, vectors, strict=True):
             e.store(e.fma(weights, vector, e.load(slot)), slot)
 
+    def vector(x: Value, column: Value, j: int) -> Value:
+        return e.read(e.offset(e.offset(x, column, 4), j * LANES, 4), FLOAT32, LANES)
+
+    def in_pairs(column: Value, depth: int, scales: list[Value]) -> None:
+        values = [list(row.values(column, depth)) for row in rows]
+        for t, x in enumerate(inputs):
+            *pairs, steps = (vector(x, column, j) for j in range(depth // 2 + 1))
+            for r, scale in enumerate(scales):
+                accumulate([totals[r][t]], e.fmul(dot_pairs(e, values[r], pairs), steps), [scale])
+
+    def in_floats(column: Value, depth: int, scales: list[Value]) -> None:
+        scale_last = len(inputs) == 1 and coding.group_size  # which saves a multiplication for each code
+        dots: list[Value] = [None] * len(rows)
+        for j, values in enumerate(zip(*(row.values(column, depth) for row in rows), strict=True)):
+            vectors = [vector(x, column, j) for x in inputs]
+            for r, (value, scale) in enumerate(zip(values, scales, strict=True)):
+                if scale_last:
+                    dots[r] = e.fma(value, vectors[0], dots[r])
+                else:
+                    accumulate(totals[r], value if scale is None else e.fmul(value, scale), vectors)
+        for slots, dot, scale in zip(totals, dots, scales, strict=True) if scale_last else ():
+            accumulate(slots, scale, [dot])
+
     def block(column: Value, depth: int) -> None:
         # The tile reads its rows side by side, which hides from the hardware that they form one stream.
         ahead = e.offset(rows[0].codes, e.lshr(column, I64(3)), coding.bits * len(rows))
         for line in range(0, len(rows) * depth * LANES * coding.bits // 8, 64):
-            if _AHEAD:
-                e.prefetch(e.offset(ahead, _AHEAD + line))
-        scales = [row.scales(column, depth) for row in rows]
-        dots: list[Value] = [None] * len(rows)
-        for j, values in enumerate(zip(*(row.values(column, depth) for row in rows), strict=True)):
-            vectors = [e.read(e.offset(e.offset(x, column, 4), j * LANES, 4), FLOAT32, LANES) for x in inputs]
-            for r, (value, scale) in enumerate(zip(values, scales, strict=True)):
-                if scale is not None and len(inputs) == 1:  # scaling the dot product saves a multiplication a code
-                    dots[r] = e.fma(value, vectors[0], dots[r])
-                else:
-                    accumulate(totals[r], value if scale is None else e.fmul(value, scale), vectors)
-        for row, slots, dot, scale in zip(rows, totals, dots, scales, strict=True):
-            if dot is not None:
-                accumulate(slots, scale, [dot])
+            e.prefetch(e.offset(ahead, _AHEAD + line))
+        (in_pairs if coding.paired else in_floats)(column, depth, [row.scales(column, depth) for row in rows])
+        for row, slots in zip(rows, totals, strict=True):
             if (biases := row.biases(column, depth)) is not None:
                 accumulate(slots, biases, [e.read(sums_at(e, x, width, column), FLOAT32, LANES) for x in inputs])
 
@@ -54,10 +66,11 @@ def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], widt
 def _multiply_rows(typing: Any, code: Any, matrix: Any, width: Any, start: Any, stop: Any, xs: Any, outs: Any) -> Any:
     """For each of the addresses `xs` and `outs`: `out[row] = x . matrix[row]`, from row `start` to `stop`."""
     coding = _CODINGS[code.literal_value]
-    height = ROWS if len(xs) == 1 or LANES == 16 else ROWS // 2  # as the registers allow
+    height = ROWS if len(xs) == 1 or (LANES == 16 and not coding.paired) else ROWS // 2  # as the registers allow
 
     def emit(e: Emitter, _: Value, matrix: Value, width: Value, start: Value, stop: Value, *tuples: Value) -> None:
         addresses, inputs, outputs = (cgutils.unpack_tuple(e.builder, each) for each in (matrix, *tuples))
+        addresses[-1], factor = read_table(e, coding, addresses[-1])
         last = e.sub(stop, I64(1))
         with cgutils.for_range_slice(e.builder, start, stop, I64(height)) as (first, _):
             # A tile that would pass the last row repeats it instead.
@@ -65,7 +78,7 @@ def _multiply_rows(typing: Any, code: Any, matrix: Any, width: Any, start: Any, 
             rows = [Row(e, coding, addresses, width, number) for number in numbers]
             for number, results in zip(numbers, _tile(e, coding, rows, inputs, width), strict=True):
                 for out, result in zip(outputs, results, strict=True):
-                    e.store(result, e.pointer(e.offset(out, number, 4), F32))
+                    e.store(e.fmul(result, factor), e.pointer(e.offset(out, number, 4), F32))
 
     return types.void, emit
 
@@ -76,7 +89,7 @@ def multiply(coding: Coding) -> Callable[..., None]:
 
     `runs` and `order` come from `routing.sort_slots`. Without them there is one matrix, and all slots use it.
     """
-    code = _register(coding)
+    code, bits = _register(coding), coding.bits
 
     def run(
         task: int,
@@ -96,30 +109,31 @@ def multiply(coding: Coding) -> Callable[..., None]:
         order: int,
     ) -> None:
         index, part = divmod(task, (rows + chunk - 1) // chunk)
-        expert, at, end = 0, 0, slots
+        expert, begin, end = 0, 0, slots
         if runs:
-            expert, at, end = int64s(runs)[3 * index], int64s(runs)[3 * index + 1], int64s(runs)[3 * index + 2]
-        matrix, start = (codes, scales, biases, levels), expert * rows + part * chunk
-        stop = min(start + chunk, (expert + 1) * rows)
-        out, x_stride = out - 4 * expert * rows, 4 * x_stride
-        while at < end:
-            a, b, c, d = at, at + 1, at + 2, min(at + 3, end - 1)
-            if end - at < _TOKENS - 1:
-                a = int64s(order)[a] if runs else a
-                _multiply_rows(code, matrix, width, start, stop, (x + a // repeat * x_stride,), (out + 4 * a * rows,))
-                at += 1
-                continue
-            if runs:
-                a, b, c, d = int64s(order)[a], int64s(order)[b], int64s(order)[c], int64s(order)[d]
-            xs = (
-                x + a // repeat * x_stride,
-                x + b // repeat * x_stride,
-                x + c // repeat * x_stride,
-                x + d // repeat * x_stride,
-            )
-            outs = (out + 4 * a * rows, out + 4 * b * rows, out + 4 * c * rows, out + 4 * d * rows)
-            _multiply_rows(code, matrix, width, start, stop, xs, outs)
-            at += _TOKENS
+            expert, begin, end = int64s(runs)[3 * index], int64s(runs)[3 * index + 1], int64s(runs)[3 * index + 2]
+        matrix, first = (codes, scales, biases, levels), expert * rows + part * chunk
+        last, out, x_stride = min(first + chunk, (expert + 1) * rows), out - 4 * expert * rows, 4 * x_stride
+        step = ROWS * (1 + 8 * _KEPT // (ROWS * width * bits)) if end - begin > 1 else chunk
+        for start in range(first, last, step):
+            at, stop = begin, min(start + step, last)
+            while at < end:
+                a, b, c, d = at, min(at + 1, end - 1), min(at + 2, end - 1), min(at + 3, end - 1)
+                if runs:
+                    a, b, c, d = int64s(order)[a], int64s(order)[b], int64s(order)[c], int64s(order)[d]
+                xs = (
+                    x + a // repeat * x_stride,
+                    x + b // repeat * x_stride,
+                    x + c // repeat * x_stride,
+                    x + d // repeat * x_stride,
+                )
+                outs = (out + 4 * a * rows, out + 4 * b * rows, out + 4 * c * rows, out + 4 * d * rows)
+                if end - at > _TOKENS // 2:
+                    _multiply_rows(code, matrix, width, start, stop, xs, outs)
+                    at += _TOKENS
+                else:
+                    _multiply_rows(code, matrix, width, start, stop, (xs[0],), (outs[0],))
+                    at += 1
 
     return run
 

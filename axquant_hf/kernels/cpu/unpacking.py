@@ -3,6 +3,9 @@
 A *block* is a run of columns that one vector covers: each lane takes `depth` consecutive codes, all of one group.
 The j-th code of every lane is then one mask away. Inputs are *arranged* to match: the j-th columns of all lanes
 side by side, divided by the power of two that the unshifted code carries. Each lane's sum follows, for the biases.
+
+For 16-bit activations on x86, each half of a lane takes half of its codes, and one instruction multiplies both halves
+by 16-bit integers. Those are the inputs over a step of 2**-15 of the lane's largest, which is finer than they were.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +18,8 @@ from ...packed import Band
 from .compiler import FEATURES
 from .emit import BFLOAT16, F32, FLOAT32, I8, I16, I32, I64, KINDS, LANES, Emitter, Value, constant, item_size, like
 
-WORDS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
+WORDS, HALVES, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES), ir.VectorType(F32, LANES)
+_HAS_PAIRS = ("avx512bw" if LANES == 16 else "avx2") in FEATURES
 
 
 class Coding(NamedTuple):
@@ -26,11 +30,14 @@ class Coding(NamedTuple):
     scales: int
     biases: int | None = None
     table: bool = False
+    paired: bool = False
 
     @classmethod
-    def of(cls, band: Band) -> "Coding":
-        biases = None if band.biases is None else KINDS[band.biases.dtype]
-        return cls(band.bits, band.group_size, KINDS[band.scales.dtype], biases, band.levels is not None)
+    def of(cls, band: Band, exact: bool) -> "Coding":
+        biases, table = None if band.biases is None else KINDS[band.biases.dtype], band.levels is not None
+        # Two 7-bit codes can straddle three bytes, and only AVX-512 looks up 16-bit values.
+        paired = _HAS_PAIRS and not exact and band.bits != 7 and (LANES == 16 or not table)
+        return cls(band.bits, band.group_size, KINDS[band.scales.dtype], biases, table, paired)
 
     @property
     def depths(self) -> list[int]:
@@ -48,7 +55,7 @@ class Coding(NamedTuple):
 
     def weight(self, j: int) -> int:
         """The factor that the j-th code of a lane carries. One that holds the sign bit has to be shifted down."""
-        return 1 if self.table or (j + 1) * self.bits == 32 else 1 << j * self.bits
+        return 1 if self.table or self.paired or (j + 1) * self.bits == 32 else 1 << j * self.bits
 
 
 def for_blocks(e: Emitter, depths: list[int], width: Value, emit: Callable[[Value, int], None]) -> None:
@@ -67,18 +74,53 @@ def sums_at(e: Emitter, arranged: Value, width: Value, column: Value) -> Value:
 
 
 def arrange_block(e: Emitter, coding: Coding, block: Value) -> tuple[list[Value], Value]:
-    """A block of inputs as one vector for each code of a lane, and the lanes' sums."""
+    """A block of inputs as one vector for each code of a lane, or each pair and then the steps; and the sums."""
     parts = [block]
     while (lanes := parts[0].type.count) > LANES:  # halving takes fewer shuffles than picking each part
         parts = [e.shuffle(part, range(odd, lanes, 2)) for odd in (0, 1) for part in parts]
     sums = parts[0]
     for part in parts[1:]:
         sums = e.fadd(sums, part)
-    return [e.fmul(part, like(part, 1 / coding.weight(j))) for j, part in enumerate(parts)], sums
+    if not coding.paired:
+        return [e.fmul(part, like(part, 1 / coding.weight(j))) for j, part in enumerate(parts)], sums
+    integers, steps = _to_integers(e, parts, 2**15 - 1)
+    pairs = [
+        e.bitcast(e.or_(e.and_(low, like(low, 0xFFFF)), e.shl(high, like(high, 16))), FLOATS)
+        for low, high in zip(integers, integers[len(parts) // 2 :], strict=False)
+    ]
+    return [*pairs, e.fma(sums, like(sums, 0.0), steps)], sums  # the sums carry any NaN or infinity into the steps
+
+
+def _to_integers(e: Emitter, parts: list[Value], top: int) -> tuple[list[Value], Value]:
+    """Each part over the steps that make each lane's largest magnitude `top`, rounded; and those steps."""
+    largest = like(parts[0], 2.0**-100)
+    for part in parts:
+        largest = e.at_least(largest, e.magnitude(part))
+    factors = e.fdiv(like(largest, top), largest)
+    return [e.nearest(e.fmul(part, factors)) for part in parts], e.fmul(largest, like(largest, 1 / top))
+
+
+def read_table(e: Emitter, coding: Coding, address: Value) -> tuple[Value, Value]:
+    """What `Row` takes as levels, and the factor that products with them then lack."""
+    if not (coding.table and coding.paired):
+        return address, F32(1.0)
+    size = 2**coding.bits
+    levels = e.read(address, FLOAT32, size)
+    largest = e.intrinsic(f"vector.reduce.fmax.v{size}f32", F32, e.magnitude(levels))
+    top = min(2**16 // coding.depths[0], 2**15) - 1  # a lane's dot product fits 32 bits
+    (integers, _), steps = _to_integers(e, [levels, e.splat(largest, size)], top)
+    return e.trunc(integers, ir.VectorType(I16, size)), e.extract_element(steps, I32(0))
+
+
+def dot_pairs(e: Emitter, values: list[Value], inputs: list[Value]) -> Value:
+    name, dot = "x86.avx512.pmaddw.d.512" if LANES == 16 else "x86.avx2.pmadd.wd", WORDS(None)
+    for value, pairs in zip(values, inputs, strict=True):
+        dot = e.add(dot, e.intrinsic(name, WORDS, value, e.bitcast(pairs, HALVES)))
+    return e.sitofp(dot, FLOATS)
 
 
 class Row:
-    """One row of a matrix, given the addresses of the matrix's codes, scales, biases and levels."""
+    """One row of a matrix, given the addresses of the matrix's codes, scales and biases, and its levels."""
 
     def __init__(self, e: Emitter, coding: Coding, matrix: list[Value], width: Value, row: Value) -> None:
         self.e, self.coding = e, coding
@@ -87,19 +129,22 @@ class Row:
         self._first_group = e.mul(row, e.udiv(width, I64(coding.group_size or 1)))
 
     def values(self, column: Value, depth: int) -> Iterator[Value]:
-        """The block's levels, `depth` vectors of them, each times its `Coding.weight`."""
+        """The block's levels: `depth` vectors, each times its `Coding.weight`, or half as many of pairs."""
         e, coding = self.e, self.coding
         address = e.offset(self.codes, e.lshr(column, I64(3)), coding.bits)
         if not coding.group_size:
             yield e.read(address, coding.scales, LANES)
             return
-        words = self._words(address, depth * coding.bits)
-        for j in range(depth):
-            shifted = words if coding.weight(j) > 1 else e.lshr(words, like(words, j * coding.bits))
+        lanes, count = (HALVES, depth // 2) if coding.paired else (WORDS, depth)
+        words, mask = self._words(address, count * coding.bits, lanes), 2**coding.bits - 1
+        for j in range(count):
+            weight = coding.weight(j)
+            shifted = words if weight > 1 else e.lshr(words, like(words, j * coding.bits))
             if coding.table:
                 yield self._look_up(shifted)
             else:
-                yield e.sitofp(e.and_(shifted, like(words, (2**coding.bits - 1) * coding.weight(j))), FLOATS)
+                codes = e.and_(shifted, like(words, mask * weight))
+                yield codes if coding.paired else e.sitofp(codes, FLOATS)
 
     def scales(self, column: Value, depth: int) -> Value | None:
         return self._statistic(self._scales, self.coding.scales, column, depth) if self.coding.group_size else None
@@ -108,20 +153,24 @@ class Row:
         kind = self.coding.biases
         return None if kind is None else self._statistic(self._biases, kind, column, depth)
 
-    def _words(self, address: Value, bits: int) -> Value:
+    def _words(self, address: Value, bits: int, lanes: ir.VectorType) -> Value:
         """`bits` bits of the stream at the bottom of each lane. What lies above them is arbitrary."""
         e = self.e
         if bits in (8, 16, 32):
-            return e.zext(e.fetch(address, ir.IntType(bits), LANES), WORDS)
-        size = bits * LANES // 8
-        starts = [divmod(lane * bits, 8) for lane in range(LANES)]
-        # Two loads of a power of two, which may overlap, cover the bytes exactly.
-        half = 1 << (size - 1).bit_length() - 1
-        low, high = e.fetch(address, I8, half), e.fetch(e.offset(address, size - half), I8, half)
-        wanted = [min(byte + i, size - 1) for byte, _ in starts for i in range(4)]
-        picks = constant(I32, [byte if byte < half else byte + 2 * half - size for byte in wanted])
-        words = e.bitcast(e.shuffle_vector(low, high, picks), WORDS)
-        return e.lshr(words, constant(I32, [shift for _, shift in starts]))
+            return e.zext(e.fetch(address, ir.IntType(bits), lanes.count), lanes)
+        size = bits * lanes.count // 8
+        starts = [divmod(lane * bits, 8) for lane in range(lanes.count)]
+        wanted = [min(byte + i, size - 1) for byte, _ in starts for i in range(lanes.element.width // 8)]
+        if "avx512vbmi" in FEATURES and LANES == 16:  # one masked load and one permutation
+            data, mask = ir.VectorType(I8, 64), constant(ir.IntType(1), [int(byte < size) for byte in range(64)])
+            stream = e.intrinsic("masked.load.v64i8.p0", data, e.pointer(address, data), I32(1), mask, data(None))
+            words = e.bitcast(e.shuffle(stream, wanted), lanes)
+        else:  # two loads of a power of two, which may overlap, cover the bytes exactly
+            half = 1 << (size - 1).bit_length() - 1
+            low, high = e.fetch(address, I8, half), e.fetch(e.offset(address, size - half), I8, half)
+            picks = constant(I32, [byte if byte < half else byte + 2 * half - size for byte in wanted])
+            words = e.bitcast(e.shuffle_vector(low, high, picks), lanes)
+        return e.lshr(words, constant(lanes.element, [shift for _, shift in starts]))
 
     def _statistic(self, address: Value, kind: int, column: Value, depth: int) -> Value:
         e, group_size = self.e, self.coding.group_size
@@ -145,27 +194,26 @@ class Row:
     def _look_up(self, codes: Value) -> Value:
         """The levels of the codes at the bottom of the lanes."""
         e, size = self.e, 2**self.coding.bits
+        if self.coding.paired:
+            return self._permute(codes, self._levels)
         if "avx2" in FEATURES and size <= 8 * LANES:
-            return self._permute(codes, 0, size)
+            return self._permute(codes, e.read(self._levels, FLOAT32, size))
         codes, levels = e.and_(codes, like(codes, size - 1)), FLOATS(None)
         for lane in map(I32, range(LANES)):
             address = e.offset(self._levels, e.zext(e.extract_element(codes, lane), I64), 4)
             levels = e.insert_element(levels, e.load(e.pointer(address, F32), align=1), lane)
         return levels
 
-    def _permute(self, codes: Value, start: int, size: int) -> Value:
-        """Look up in a part of the table, held in registers. These instructions ignore an index's high bits."""
-        e = self.e
-
-        def table(start: int, size: int) -> Value:
-            levels = e.read(e.offset(self._levels, start, 4), FLOAT32, size)
-            return e.shuffle(levels, [lane % size for lane in range(LANES)])
-
-        if size <= LANES:
-            name = "x86.avx512.permvar.sf.512" if LANES == 16 else "x86.avx2.permps"
-            return e.intrinsic(name, FLOATS, table(start, size), codes)
-        if size == 32 and LANES == 16:
-            return e.intrinsic("x86.avx512.vpermi2var.ps.512", FLOATS, table(start, 16), codes, table(start + 16, 16))
-        half = size // 2
-        upper = e.icmp_signed("<", e.shl(codes, like(codes, 32 - half.bit_length())), WORDS(None))
-        return e.select(upper, self._permute(codes, start + half, half), self._permute(codes, start, half))
+    def _permute(self, codes: Value, table: Value) -> Value:
+        """Look up in a table that is held in registers. These instructions ignore an index's high bits."""
+        e, size, lanes = self.e, table.type.count, codes.type.count
+        result, suffix = (HALVES, "hi") if self.coding.paired else (FLOATS, "sf")
+        if size <= lanes:
+            name = f"x86.avx512.permvar.{suffix}.512" if LANES == 16 else "x86.avx2.permps"
+            return e.intrinsic(name, result, e.shuffle(table, [lane % size for lane in range(lanes)]), codes)
+        low, high = e.shuffle(table, range(size // 2)), e.shuffle(table, range(size // 2, size))
+        if size == 2 * lanes and LANES == 16:
+            return e.intrinsic(f"x86.avx512.vpermi2var.{suffix.replace('sf', 'ps')}.512", result, low, codes, high)
+        top_bit = e.shl(codes, like(codes, codes.type.element.width + 1 - size.bit_length()))
+        upper = e.icmp_signed("<", top_bit, codes.type(None))
+        return e.select(upper, self._permute(codes, high), self._permute(codes, low))

@@ -76,14 +76,6 @@ def _define_operator(function: Callable, emit: Callable[[Emitter, Value, Value],
         lower_builtin(function, *operands)(lower)
 
 
-def _at_least(e: Emitter, a: Value, b: Value) -> Value:
-    return e.select(e.fcmp_ordered("<", a, b), b, a)  # a NaN in `a` stays
-
-
-def _at_most(e: Emitter, a: Value, b: Value) -> Value:
-    return e.select(e.fcmp_ordered(">", a, b), b, a)
-
-
 for _function in (operator.add, operator.iadd):
     _define_operator(_function, lambda e, a, b: e.fadd(a, b, flags=CONTRACT))
 _define_operator(operator.sub, lambda e, a, b: e.fsub(a, b, flags=CONTRACT))
@@ -94,7 +86,7 @@ _define_operator(operator.truediv, lambda e, a, b: e.fdiv(a, b))
 @instruction
 def clamp(typing: Any, vector: Any, low: Any, high: Any) -> Any:
     def emit(e: Emitter, value: Value, low: Value, high: Value) -> Value:
-        return _at_most(e, _at_least(e, value, _vector(e, low, vector.lanes)), _vector(e, high, vector.lanes))
+        return e.at_most(e.at_least(value, _vector(e, low, vector.lanes)), _vector(e, high, vector.lanes))
 
     return vector, emit
 
@@ -166,17 +158,15 @@ def total(typing: Any, vector: Any) -> Any:
 
 def _exp(e: Emitter, x: Value) -> Value:
     """2**n * exp(r) with |r| <= ln(2) / 2, to a few units in the last place. Results saturate near 1e-38 and 1e38."""
-    x = _at_most(e, _at_least(e, x, like(x, -87.0)), like(x, 88.0))
-    rounder = like(x, 1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-    shifted = e.fma(x, like(x, 1 / math.log(2)), rounder)
-    n = e.fsub(shifted, rounder)
+    x = e.at_most(e.at_least(x, like(x, -87.0)), like(x, 88.0))
+    powers = e.nearest(e.fmul(x, like(x, 1 / math.log(2))))
+    n = e.sitofp(powers, x.type)
     coarse = 355 / 512  # ln(2) in few enough bits that its product with n is exact
     r = e.fma(n, like(x, coarse - math.log(2)), e.fma(n, like(x, -coarse), x))
     series = like(x, 1 / math.factorial(7))
     for power in reversed(range(7)):
         series = e.fma(series, r, like(x, 1 / math.factorial(power)))
-    words = e.bitcast(shifted, ir.VectorType(I32, x.type.count))
-    return e.fmul(series, e.bitcast(e.shl(e.add(words, like(words, 127)), like(words, 23)), x.type))
+    return e.fmul(series, e.bitcast(e.shl(e.add(powers, like(powers, 127)), like(powers, 23)), x.type))
 
 
 @instruction

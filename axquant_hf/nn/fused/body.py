@@ -1,9 +1,9 @@
 """Route a decoder's single-token calls to the device's fused step, whenever that gives the plain result."""
 
+import copy
 import importlib
 import inspect
 import logging
-import os
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
@@ -16,6 +16,7 @@ from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from ...kernels import backends, reference
+from .head import FloatHead, is_enabled
 from .step import Call, Step
 from .structure import FAMILIES, Decoder, recognise
 from .watch import Watch, observed
@@ -34,21 +35,24 @@ class Fusion:
         self._lock = threading.Lock()
         self._watch: Watch | None = None
         self._decoder: Decoder | None = None
-        self.step: Step | None = None
+        self._step: Step | None = None
+        self.verdicts: dict[int, bool] = {}  # by the batch's order of magnitude, on which devices switch kernels
         self.reread = False  # settings such as a router's `top_k` are too many to watch, and are read once a prompt
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, ()  # a copy of the model builds its own
 
-    def current(self, body: Any) -> Step | None:
+    def step_for(self, body: Any, batch: int) -> Step | None:
         with self._lock:
             watch, reread, self.reread = self._watch, self.reread, False
-            if watch is None or not watch.unchanged() or (reread and self.step and recognise(body) != self._decoder):
-                self._watch = self.step = None
+            if watch is None or not watch.unchanged() or (reread and self._step and recognise(body) != self._decoder):
+                self._watch, self._step, self.verdicts = None, None, {}
                 watch = Watch(body)
                 self._decoder = None if watch.intercepted() else recognise(body)
-                self._watch, self.step = watch, self._decoder and _build(body, self._decoder)
-            return self.step
+                self._watch, self._step = watch, self._decoder and _guarded(_build, self._decoder)
+            if self._step and (size := (batch - 1).bit_length()) not in self.verdicts:
+                self.verdicts[size] = bool(_guarded(_audition, body, self._decoder, self._step, batch))
+            return self._step if self._step and self.verdicts[size] else None
 
 
 class Fused(nn.Module):
@@ -80,7 +84,7 @@ def _fused_class(cls: Any) -> type:
             call = None if args else _as_call(self, kwargs)
             if call is None:
                 self.fusion.reread = True
-            elif (step := self.fusion.current(self)) and (hidden := step(call)) is not None:
+            elif (step := self.fusion.step_for(self, call.batch)) and (hidden := step(call)) is not None:
                 return output(last_hidden_state=hidden, **{CACHE: call.cache})
         return cls.forward(self, *args, **kwargs)
 
@@ -89,7 +93,9 @@ def _fused_class(cls: Any) -> type:
     return type(cls.__name__, (Fused, cls), members)
 
 
-def install(model: nn.Module) -> None:
+def install(model: Any) -> None:
+    if type(head := model.get_output_embeddings()) is nn.Linear:
+        head.__class__ = FloatHead
     bodies: list[Any] = [module for module in model.modules() if hasattr(module, "embed_tokens")]
     for body in bodies:
         stock = type(body).__module__.startswith("transformers.models.") and not isinstance(body, Fused)
@@ -97,15 +103,17 @@ def install(model: nn.Module) -> None:
             body.__class__, body.fusion = _fused_class(type(body)), Fusion()
 
 
-def uninstall(model: nn.Module) -> None:
+def uninstall(model: Any) -> None:
+    if type(head := model.get_output_embeddings()) is FloatHead:
+        head.__class__ = nn.Linear
     for body in [module for module in model.modules() if isinstance(module, Fused)]:
         del body.fusion
         body.__class__ = body.plain_class
 
 
 def is_fused(model: nn.Module) -> bool:
-    """Whether the model had a fused step when it last decoded."""
-    return any(isinstance(module, Fused) and module.fusion.step is not None for module in model.modules())
+    """Whether the model, as it was when it last decoded, has a fused step that passed its check."""
+    return any(isinstance(module, Fused) and any(module.fusion.verdicts.values()) for module in model.modules())
 
 
 def _as_call(body: Any, kwargs: dict[str, Any]) -> Call | None:
@@ -113,7 +121,7 @@ def _as_call(body: Any, kwargs: dict[str, Any]) -> Call | None:
     ids, embeddings, mask, positions, cache = map(
         kwargs.get, ("input_ids", "inputs_embeds", "attention_mask", "position_ids", CACHE)
     )
-    if (ids is None) == (embeddings is None) or not isinstance(cache, Cache) or os.environ.get("AXQUANT_FUSED") == "0":
+    if (ids is None) == (embeddings is None) or not isinstance(cache, Cache) or not is_enabled():
         return None
     weight, new = body.norm.weight, embeddings if ids is None else ids
     if new.shape[1:] != ((1, len(weight)) if ids is None else (1,)) or (ids is None and new.dtype != weight.dtype):
@@ -148,34 +156,34 @@ def _first_attention(cache: Any) -> int:
     return next((index for index, layer in enumerate(cache.layers) if hasattr(layer, "keys")), 0)
 
 
-def _builder(device_type: str) -> Callable[[Decoder], Step | None] | None:
-    name = f"{__package__}.{device_type}"
-    if backends.backend_for(device_type) is reference or find_spec(name) is None:
-        return None
-    return importlib.import_module(name).build
-
-
-def _build(body: Any, decoder: Decoder) -> Step | None:
+def _guarded(function: Callable[..., Any], *args: Any) -> Any:
     try:
-        build = _builder(decoder.device.type)
-        with torch.inference_mode(False), torch.no_grad():  # its buffers outlive the caller's mode
-            step = build and build(decoder)
-        if step is None or any(_agrees(body, decoder, step, seed) for seed in range(3)):
-            return step
-        problem = "disagrees with the plain one"
+        return function(*args)
     except Exception as failure:  # compilers and drivers fail in their own ways
-        problem = f"failed ({failure})"
-    logger.warning("The fused decode step %s; the model's own code takes over, which is slower", problem)
-    return None
+        logger.warning("The fused decode step is off, and the model's own code is slower: %s", failure)
+        return None
 
 
-def _agrees(body: Any, decoder: Decoder, step: Step, seed: int) -> bool:
-    """Decode the last of a few random tokens both ways. Rounding can tip a router, so one miss proves nothing."""
-    generator, past = torch.Generator().manual_seed(seed), 4
-    ids = torch.randint(decoder.embedding.num_embeddings, (1, past + 1), generator=generator, device="cpu")
-    ids, cache, plain = ids.to(decoder.device), DynamicCache(config=body.config), body.plain_class.forward
-    expected = plain(body, input_ids=ids, use_cache=False, return_dict=True)[0][:, past:].float()
-    plain(body, input_ids=ids[:, :past], use_cache=True, **{CACHE: cache})
-    hidden = step(Call(ids[:, past:], None, torch.full((1, 1), past, device=decoder.device), None, cache, past))
-    tolerance = 2e-3 if decoder.dtype == torch.float32 else 0.1
-    return hidden is not None and bool((hidden - expected).norm() <= tolerance * expected.norm())
+def _build(decoder: Decoder) -> Step | None:
+    name = f"{__package__}.{decoder.device.type}"
+    if backends.backend_for(decoder.device.type) is reference or find_spec(name) is None:
+        return None
+    with torch.inference_mode(False), torch.no_grad():  # its buffers outlive the caller's mode
+        return importlib.import_module(name).build(decoder)
+
+
+def _audition(body: Any, decoder: Decoder, step: Step, batch: int) -> bool:
+    """Decode the last of a few random tokens both ways. False if the step does not take such a batch."""
+    generator, past, plain = torch.Generator().manual_seed(0), 3, body.plain_class.forward
+    for _ in range(3):  # rounding can tip a router, so one miss proves nothing
+        ids = torch.randint(decoder.embedding.num_embeddings, (batch, past + 1), generator=generator, device="cpu")
+        (ids, last), cache = ids.to(decoder.device).split(past, 1), DynamicCache(config=body.config)
+        plain(body, input_ids=ids, use_cache=True, **{CACHE: cache})
+        copied, positions = copy.deepcopy(cache), torch.full((1, 1), past, device=decoder.device)
+        if (hidden := step(Call(last.contiguous(), None, positions, None, cache, past))) is None:
+            return False
+        expected = plain(body, input_ids=last, position_ids=positions, return_dict=True, **{CACHE: copied})[0].float()
+        error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(torch.inf).median()
+        if error <= (2e-3 if decoder.dtype == torch.float32 else 0.1):
+            return True
+    raise ArithmeticError(f"its result differs from the plain one by {error:.1%}")

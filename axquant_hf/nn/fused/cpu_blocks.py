@@ -85,7 +85,7 @@ class Blocks:
 
     def _project(self, x: Tensor, *projections: Projection, routes: Routes | None = None) -> list[Tensor]:
         weights = [weight_of(projection) for projection in projections]
-        results = project(self._program, x, weights, routes)
+        results = project(self._program, x, weights, routes, exact=self._decoder.dtype == torch.float32)
         for projection, weight, result in zip(projections, weights, results, strict=True):
             _expect(x, x.shape[0], weight.shape[-1])
             if (bias := bias_of(projection)) is not None:
