@@ -1,0 +1,72 @@
+"""Record a function's launches once, as a CUDA graph, and replay them on new inputs."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger("axquant_hf")
+_ONE_CAPTURE_AT_A_TIME = threading.Lock()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def capture(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A callable that repeats the launches of `function`, into the same memory."""
+    with _ONE_CAPTURE_AT_A_TIME, torch.cuda.device(device):
+        graph, stream, caller = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.current_stream()
+        stream.wait_stream(caller)
+        with torch.cuda.stream(stream):
+            function()  # cuBLAS sets up a workspace for each stream
+            _begin(graph, torch.cuda.default_generators[torch.cuda.current_device()])
+            try:
+                out = function()
+            finally:
+                graph.capture_end()
+        caller.wait_stream(stream)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return out
+
+    return replay
+
+
+def _begin(graph: torch.cuda.CUDAGraph, generator: torch.Generator) -> None:
+    """A capture claims the default generator, and other threads then fail to sample. So it is handed a copy."""
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        graph.capture_begin(capture_error_mode="thread_local")
+    finally:
+        generator.graphsafe_set_state(state)
+
+
+class Replay:
+    """Calls `function` on tensors shaped like `examples`. Calls must not overlap, but may come from any stream."""
+
+    def __init__(self, function: Callable[..., Tensor], device: torch.device, *examples: Tensor) -> None:
+        self._current_stream = partial(torch.get_device_module(device).current_stream, device)
+        self._stream = self._current_stream()
+        with torch.inference_mode(False), torch.no_grad():  # the buffers outlive the caller's mode
+            self._inputs = [torch.empty(e.shape, dtype=e.dtype, device=device).copy_(e) for e in examples]
+            self._run: Callable[[], Tensor] = partial(function, *self._inputs)
+            self._run()  # compiles the kernels
+            try:
+                self._run = capture(self._run, device)
+            except RuntimeError as failure:
+                logger.warning("No CUDA graph could be made (%s); kernels start one by one, which is slower", failure)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        stream = self._current_stream()
+        if stream != self._stream:
+            stream.wait_stream(self._stream)
+            self._stream = stream
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        return self._run().clone()
