@@ -1,6 +1,7 @@
 """Load and produce quantized checkpoints in Transformers. Importing the package is what enables the formats."""
 
 from . import hook
+from .benchmark import Speed, benchmark, device_name, peak_memory
 from .config import AXQuantConfig
 from .conversion import convert
 from .evaluation import Evaluation, evaluate
@@ -24,13 +25,17 @@ __all__ = [
     "Plan",
     "PolarCache",
     "Progress",
+    "Speed",
     "available_memory",
+    "benchmark",
     "choose_device",
     "convert",
+    "device_name",
     "evaluate",
     "format_size",
     "inspect",
     "kernel_name",
+    "peak_memory",
     "plan",
     "quantize",
     "read_text",

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from . import texts
 from .checkpoint import Repository, Shards, Source
@@ -20,6 +19,7 @@ from .nn.logits import hidden_states, logits_in_slices
 from .opening import open_as
 from .progress import Monitor, Progress
 from .resources import available_memory, choose_device
+from .texts import load_tokenizer
 
 _STREAMED_TOKENS = 2**14  # scored for each pass over the files
 
@@ -80,14 +80,6 @@ def evaluate(
     return Evaluation(
         nll.exp().item(), base_nll.exp().item(), kl.item(), top1.item(), tokens, count, tokens // count + 1
     )
-
-
-def load_tokenizer(repository: Repository) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(repository.model, trust_remote_code=False, **repository.pinned)
-    # Transformers builds an empty tokenizer, without complaint, for a folder that has none.
-    if not tokenizer("a", add_special_tokens=False).input_ids or len(tokenizer) < 16:
-        raise ValueError(f"{repository.label} has no tokenizer")
-    return tokenizer
 
 
 def _fitting_window(window: int, ours: Repository, theirs: Repository) -> int:

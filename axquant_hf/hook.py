@@ -8,7 +8,7 @@ import os
 from functools import wraps
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.peft import maybe_load_adapters
 
 from .checkpoint import Repository
@@ -37,10 +37,8 @@ def from_pretrained(cls: type[PreTrainedModel], pretrained_model_name_or_path: A
         if settings is not None:
             raise
         return _from_pretrained(cls, name, *args, **kwargs)  # which has its own words for what is wrong
-    format = _claim(repository, is_asked_for=settings is not None)
-    # Another library's config, for a checkpoint that names its method, is a request for that library.
-    is_theirs = format and kwargs.get("quantization_config") is not None and "quant_method" in repository.quantization_config
-    if settings is None and (format is None or is_theirs):
+    format = packed_format(repository)
+    if settings is None and (format is None or _is_for_another_library(format, repository, kwargs)):
         return _from_pretrained(cls, name, *args, **kwargs)
     if kwargs.get("variant") or (settings is None and kwargs.get("quantization_config") is not None):
         raise ValueError(f"{repository.label} cannot be loaded with a variant or another library's quantization_config")
@@ -68,9 +66,15 @@ def _our_settings(given: Any) -> AXQuantConfig | None:
     return given if isinstance(given, AXQuantConfig) else None
 
 
-def _claim(repository: Repository, is_asked_for: bool) -> Format | None:
-    format = packed_format(repository)
-    return None if format is None or (format.has_own_loader(repository) and not is_asked_for) else format
+def _is_for_another_library(format: Format, repository: Repository, kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("quantization_config") is not None:
+        return "quant_method" in repository.quantization_config
+    # The keyword `quantization_config=None` erases the config's own, and no library would then unpack the weights.
+    config = kwargs.get("config")
+    if isinstance(config, PreTrainedConfig):
+        parts = (config, config.get_text_config())
+        return any(getattr(part, "quantization_config", None) for part in parts) and format.has_own_loader(repository)
+    return format.has_own_loader(repository)
 
 
 def install() -> None:

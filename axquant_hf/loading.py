@@ -6,8 +6,10 @@ placement, offloading, tying and the choice of attention.
 
 import copy
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ from .writer import with_measurements
 
 # Parts of a checkpoint that a model class may leave out by design.
 _OPTIONAL = re.compile(r"(^|\.)(mtp|visual|vision_\w+|multi_modal_projector|audio_\w+|lm_head)\.")
+_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")  # device maps
 
 
 @dataclass
@@ -65,16 +68,41 @@ def load(request: Request, from_pretrained: Callable[..., Any]) -> Any:
     else:
         weights = {name: source.read(name) for names in source.units.values() for name in names}
         settings, plan = _settings_of(weights, request.format), history(repository, request.format)
-    state, layouts = _state_dict(weights)
-    settings.__dict__["blueprint"] = Blueprint(layouts, plan)
-    if kwargs.get("generation_config") is None and repository.file("generation_config.json"):
-        kwargs["generation_config"] = GenerationConfig.from_pretrained(repository.folder)
+    return _build(request, from_pretrained, source, weights, settings, plan)
+
+
+def _build(
+    request: Request,
+    from_pretrained: Callable[..., Any],
+    source: Source,
+    weights: dict[str, Weight],
+    settings: AXQuantConfig,
+    plan: Plan,
+) -> Any:
     # Hub kernels replace whole modules with code that expects float weights.
-    kwargs = {"use_kernels": False, **kwargs, "config": source.anatomy.model.config, "dtype": source.dtype}
+    kwargs = {"use_kernels": False, **request.kwargs, "config": source.anatomy.model.config, "dtype": source.dtype}
+    if kwargs.get("generation_config") is None and request.repository.file("generation_config.json"):
+        kwargs["generation_config"] = GenerationConfig.from_pretrained(request.repository.folder)
+    layouts = {name.removesuffix(".weight"): w.to("meta") for name, w in weights.items() if isinstance(w, PackedWeight)}
+    settings.__dict__["blueprint"] = Blueprint(layouts, plan)
+    scratch = None
+    if _may_spill(kwargs.get("device_map")):
+        # Transformers offloads a state dict by writing it out, and then looks for a tied weight under both names.
+        weights = weights | {follower: weights[owner] for follower, owner in source.anatomy.tied.items()}
+        if kwargs.get("offload_folder") is None:
+            scratch = TemporaryDirectory(prefix="axquant-offload-")
+            kwargs["offload_folder"] = scratch.name
+    state = _state_dict(weights)
     result = from_pretrained(request.cls, None, *request.args, state_dict=state, quantization_config=settings, **kwargs)
     model = result[0] if isinstance(result, tuple) else result
-    model.name_or_path = model.config.name_or_path = repository.model
+    model.name_or_path = model.config.name_or_path = request.repository.model
+    if scratch is not None:
+        weakref.finalize(model, scratch.cleanup)
     return result
+
+
+def _may_spill(device_map: Any) -> bool:
+    return "disk" in device_map.values() if isinstance(device_map, dict) else device_map in _AUTOMATIC
 
 
 def _model_config(request: Request) -> PreTrainedConfig:
@@ -90,7 +118,7 @@ def _model_config(request: Request) -> PreTrainedConfig:
 
 def _working_device(device_map: Any) -> torch.device:
     """Quantize on the accelerator that the model is bound for, and otherwise on the CPU."""
-    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+    if device_map in _AUTOMATIC:
         return choose_device()
     targets = device_map.values() if isinstance(device_map, dict) else [device_map]
     return choose_device(next((target for target in targets if target not in (None, "cpu", "disk")), "cpu"))
@@ -118,16 +146,14 @@ def _settings_of(weights: dict[str, Weight], format: Format) -> AXQuantConfig:
     return settings
 
 
-def _state_dict(weights: dict[str, Weight]) -> tuple[dict[str, Tensor], dict[str, PackedWeight]]:
-    state, layouts = {}, {}
+def _state_dict(weights: dict[str, Weight]) -> dict[str, Tensor]:
+    state = {}
     for name, weight in weights.items():
         if isinstance(weight, Tensor):
             state[name] = weight.contiguous()
         else:
-            path = name.removesuffix(".weight")
-            layouts[path] = weight.to("meta")
-            state |= {f"{path}.{key}": tensor for key, tensor in as_parameters(weight).items()}
-    return state, layouts
+            state |= {f"{name.removesuffix('.weight')}.{key}": tensor for key, tensor in as_parameters(weight).items()}
+    return state
 
 
 class _Bar:

@@ -11,6 +11,9 @@ import pyarrow.parquet
 import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
+from transformers import AutoTokenizer
+
+from .checkpoint import Repository
 
 WIKITEXT2 = "wikitext2"
 _CHUNK = 2**16  # characters tokenized at once
@@ -39,6 +42,14 @@ def _wikitext2(token: str | bool | None) -> Iterator[str]:
     path = hf_hub_download("Salesforce/wikitext", name, repo_type="dataset", token=token)
     for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256, columns=["text"]):
         yield "".join(batch.column("text").to_pylist())
+
+
+def load_tokenizer(repository: Repository) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(repository.model, trust_remote_code=False, **repository.pinned)
+    # Transformers builds an empty tokenizer, without complaint, for a folder that has none.
+    if not tokenizer("a", add_special_tokens=False).input_ids or len(tokenizer) < 16:
+        raise ValueError(f"{repository.label} has no tokenizer")
+    return tokenizer
 
 
 def tokenize(chunks: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:

@@ -132,7 +132,7 @@ def load(folder, config=None, **kwargs):
 
 @torch.no_grad()
 def logits(model, ids=IDS):
-    return model(ids.to(model.device)).logits.float().cpu()
+    return model(ids if model.device.type == "meta" else ids.to(model.device)).logits.float().cpu()
 
 
 def tensors(folder):

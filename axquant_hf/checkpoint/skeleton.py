@@ -62,7 +62,7 @@ def choose_class(config: PreTrainedConfig, with_vision: bool) -> tuple[type[PreT
 def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
-        for key in ("quantization", "quantization_config"):
+        for key in ("quantization", "quantization_config", "transformers_weights"):
             part.__dict__.pop(key, None)
     return config
 

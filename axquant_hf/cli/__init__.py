@@ -10,7 +10,7 @@ from types import ModuleType
 import transformers
 
 from .. import __version__
-from . import chat, convert, evaluate, inspect, plan, quantize
+from . import bench, chat, convert, evaluate, inspect, plan, quantize
 from .output import errors
 
 COMMANDS: dict[str, ModuleType] = {
@@ -20,6 +20,7 @@ COMMANDS: dict[str, ModuleType] = {
     "inspect": inspect,
     "convert": convert,
     "chat": chat,
+    "bench": bench,
 }
 
 

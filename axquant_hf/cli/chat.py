@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, TextStreamer
 
 from ..checkpoint import Repository
-from ..evaluation import load_tokenizer
 from ..kernels import kernel_name
 from ..mlx_runtime import generate_in_mlx, load_in_mlx
 from ..resources import choose_device
+from ..texts import load_tokenizer
 from . import options
 from .output import errors
 

@@ -105,9 +105,9 @@ def _projection_path(key: str) -> str:
         return key
     if key.startswith(("gate", "up", "down", "shared_expert_gate", "c_fc")):
         return f"mlp.{key}"
-    if re.fullmatch(r"in_proj_\w+", key):
+    if re.fullmatch(r"in_proj_\w+|out_proj", key):
         return f"linear_attn.{key}"
-    return f"self_attn.{key}" if re.match(r"(q|k|v|o|qkv|kv)_", key) else f"*attn.{key}"
+    return f"self_attn.{key}" if re.match(r"(q|k|v|o|qkv|kv)_", key) else f"attn.{key}"
 
 
 def _rules(modules: dict[str, Precision], float_if_absent: tuple[str, ...]) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def _glob(path: str) -> str:
     if "\\" in path or ".*" in path:
         raise ValueError(f"the pattern {path!r} is a regular expression; write a YAML recipe with a glob for it")
     path = re.sub(r"\.(switch_mlp|experts\.\d+)\.", ".experts.", path)
-    return re.sub(r"^(language_model\.|model\.)+(?=layers\.)", "*.", path)
+    return re.sub(r"^(language_model\.|model\.)+layers\.", "*.layers.", path)
 
 
 def _override(precision: Precision) -> int | dict[str, int]:

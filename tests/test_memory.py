@@ -1,0 +1,80 @@
+"""Peak memory follows a block, not the model. Each figure is the growth of a process's peak resident size."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import save_file
+from tiny import tiny_config, tiny_tokenizer
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+MB = 2**20
+
+MEASURE = """
+import ctypes, gc, json, resource, sys
+from pathlib import Path
+from transformers import AutoModelForCausalLM
+from axquant_hf import AXQuantConfig, evaluate, quantize
+
+def status(key):
+    return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(key))
+
+def peak(work):
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = status("VmRSS"), work()
+    return status("VmHWM") - before, result
+
+def stream(name):
+    return quantize(root / name, root / f"{name}-out", overwrite=True)
+
+def score(name):
+    return evaluate(root / f"{name}-out", root / name, root / "text", window=32, windows=1, stream=True)
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(root / name, quantization_config=AXQuantConfig(bits=4))
+
+root, found = Path(sys.argv[1]), {}
+stream("4"), score("4"), load("4")  # imports and kernels are paid for once
+found["load"], model = peak(lambda: load("40"))
+found["packed"] = model.get_memory_footprint()
+found["save"] = peak(lambda: model.save_pretrained(root / "saved"))[0]
+del model
+found["quantize 4"], found["eval 4"] = peak(lambda: stream("4"))[0], peak(lambda: score("4"))[0]
+resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 128 * 2**20, -1))
+found["quantize 40"], found["eval 40"] = peak(lambda: stream("40"))[0], peak(lambda: score("40"))[0]
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def peaks(tmp_path_factory):
+    """Models of 4 and 40 blocks of 7.5 MB. The deep one is streamed under a cap of 128 MB."""
+    root = tmp_path_factory.mktemp("memory")
+    (root / "text").write_text("Some words to score. " * 10)
+    noise = (0.02 * torch.randn(2**20)).bfloat16()
+    for blocks in (4, 40):
+        config = tiny_config(
+            "llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=blocks, dtype="bfloat16"
+        )
+        with torch.device("meta"):
+            shapes = dict(tf.LlamaForCausalLM(config).named_parameters())
+        config.save_pretrained(root / str(blocks))
+        tiny_tokenizer().save_pretrained(root / str(blocks))
+        weights = {name: noise[: meta.numel()].view(meta.shape).clone() for name, meta in shapes.items()}
+        save_file(weights, root / str(blocks) / "model.safetensors")
+    done = subprocess.run([sys.executable, "-c", MEASURE, root], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_memory_follows_a_block(peaks):
+    print(peaks)
+    assert peaks["quantize 40"] < peaks["quantize 4"] + 16 * MB
+    assert peaks["eval 40"] < peaks["eval 4"] + 24 * MB
+    assert peaks["load"] < peaks["packed"] + 40 * MB
+    assert peaks["save"] < 24 * MB
