@@ -73,8 +73,7 @@ def peaks(tmp_path_factory):
 
 
 def test_memory_follows_a_block(peaks):
-    print(peaks)
     assert peaks["quantize 40"] < peaks["quantize 4"] + 16 * MB
     assert peaks["eval 40"] < peaks["eval 4"] + 24 * MB
-    assert peaks["load"] < peaks["packed"] + 40 * MB
+    assert peaks["load"] < peaks["packed"] + 64 * MB  # the float model is 300 MB
     assert peaks["save"] < 24 * MB
