@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .errors import reading, require_choice
 from .formats import FORMATS
 from .methods import METHODS
+from .planning import FLOAT_BITS
 from .planning.recipes import read_recipe
 from .planning.rules import parse_override
 
@@ -66,6 +67,25 @@ class AXQuantConfig(QuantizationConfigMixin):
             format.check(precision.bits, precision.group_size)
         if self.symmetric and self.format != "auto-round":
             raise ValueError("Only the auto-round format has a symmetric grid")
+        self._check_budget()
+
+    def _check_budget(self) -> None:
+        if self.target_bpw and self.nominal_bpw:
+            raise ValueError("Give one budget: target_bpw or nominal_bpw")
+        if self.candidates is None:
+            return
+        if not self.has_budget:
+            raise ValueError("candidates are what a budget chooses from; give target_bpw or nominal_bpw too")
+        is_list = isinstance(self.candidates, list | tuple) and self.candidates
+        if not is_list or not all(isinstance(each, Mapping) and "bits" in each for each in self.candidates):
+            raise ValueError(
+                f"candidates must be a list such as [{{bits: 4, group_size: 64}}], not {self.candidates!r}"
+            )
+        for candidate in self.candidates:
+            precision = parse_override("candidates", candidate, self.bits, self.group_size)
+            if precision.bits == FLOAT_BITS:
+                raise ValueError("candidates are packed widths; an override leaves a module in float")
+            FORMATS[self.format].check(precision.bits, precision.group_size)
 
     def _check_types(self) -> None:
         for name, least in {"bits": 1, "group_size": 1, "nsamples": 1, "seqlen": 2, "iters": 0, "seed": 0}.items():
@@ -79,6 +99,9 @@ class AXQuantConfig(QuantizationConfigMixin):
         for name in ("symmetric", "low_gpu_mem_usage"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        is_texts = isinstance(self.calibration, list | tuple) and all(isinstance(t, str) for t in self.calibration)
+        if not is_texts and not isinstance(self.calibration, str | os.PathLike | None):
+            raise ValueError("calibration must be a file, a Hub data set's name or a list of strings")
         if not isinstance(self.overrides, Mapping | None):
             raise ValueError(f"overrides must map roles or globs to bits, not {self.overrides!r}")
 
@@ -87,6 +110,8 @@ class AXQuantConfig(QuantizationConfigMixin):
         """A named recipe, a YAML recipe, a saved plan, or another quantizer's record. `changes` replace its fields."""
         settings = read_recipe(recipe)
         overrides = changes.pop("overrides", None) or {}
+        if changes.get("target_bpw") or changes.get("nominal_bpw"):  # one budget replaces the other
+            changes = {"target_bpw": None, "nominal_bpw": None, **changes}
         with reading(os.fspath(recipe)):
             # Moved to the end, a repeated key wins as the last match.
             kept = {key: value for key, value in (settings.get("overrides") or {}).items() if key not in overrides}
@@ -95,6 +120,10 @@ class AXQuantConfig(QuantizationConfigMixin):
     @classmethod
     def field_names(cls) -> list[str]:
         return [each.name for each in fields(cls) if each.init]
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.target_bpw or self.nominal_bpw)
 
     @property
     def is_blank(self) -> bool:

@@ -1,26 +1,31 @@
 """`plan` and `quantize`: from a model's files to a checkpoint's, one block in memory at a time."""
 
 import hashlib
+import json
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from safetensors.torch import load_file
 
-from .assignment import assign
 from .checkpoint import Repository, Shards, Source
 from .checkpoint.assembly import save_tensors
 from .checkpoint.shards import FetchedShards
 from .checkpoint.workspace import Workspace
 from .config import AXQuantConfig
 from .formats import FLOATS
+from .methods import Job, calibration
+from .methods.ranks import Ranks
 from .opening import open_whole, skeleton_of
 from .planning import Anatomy, Plan
-from .production import Production, require_float
+from .production import Production, check_calibration, forecast_plan, require_float
 from .progress import Monitor, Progress
 from .resources import choose_device, require_disk, require_memory, size
 from .side_files import copy_side_files
@@ -39,7 +44,7 @@ def plan(
     config = config or AXQuantConfig()
     repository = Repository(model, revision=revision, token=token)
     require_float(repository)
-    return assign(Anatomy(skeleton_of(repository, dtype)), config).plan(repository.label, repository.commit, config)
+    return forecast_plan(Anatomy(skeleton_of(repository, dtype)), config, repository)
 
 
 def quantize(
@@ -60,29 +65,72 @@ def quantize(
     """Quantize a folder or Hub model into the folder `output`, and return what was done.
 
     After an interruption, the same call goes on from the last finished block. `fetch_as_needed` keeps only the Hub
-    shards in use, outside the cache. Setting `cancel` raises `Cancelled`.
+    shards in use, outside the cache. Setting `cancel` raises `Cancelled`. Under `accelerate launch`, call it in every
+    process: they share the work, and the first writes.
     """
-    config, max_shard_bytes, device = config or AXQuantConfig(), shard_bytes(max_shard_size), choose_device(device)
+    config, max_shard_bytes = config or AXQuantConfig(), shard_bytes(max_shard_size)
+    ranks, device = _join_ranks(device)
     repository = Repository(model, revision=revision, token=token)
-    workspace = open_workspace(repository, output, overwrite, _calibration_files(config))
-    plan(model, config, dtype=dtype, revision=repository.commit, token=token)  # fails before any large download
-    is_fetched = fetch_as_needed and not repository.is_local
-    source = open_whole(
-        FLOATS, FetchedShards(repository, workspace.downloads) if is_fetched else Shards(repository), dtype
-    )
+    workspace = None if ranks.index else open_workspace(repository, output, overwrite, _calibration_files(config))
+    require_float(repository)
+    anatomy = Anatomy(skeleton_of(repository, dtype))
+    forecast_plan(anatomy, config, repository)  # these two fail before any large download
+    check_calibration(anatomy, config, device)
+
+    def open_source(downloads: Path) -> Source:
+        is_fetched = fetch_as_needed and not repository.is_local
+        return open_whole(FLOATS, FetchedShards(repository, downloads) if is_fetched else Shards(repository), dtype)
+
+    if workspace is None:
+        with TemporaryDirectory(prefix="axquant-") as downloads:
+            _assist(Production.prepare(open_source(Path(downloads)), config, device, Monitor(None, cancel)), ranks)
+        return _share_plan(ranks, None)
+    source = open_source(workspace.downloads)
     with workspace.open({**fingerprint(source, max_shard_bytes), **_settings_fingerprint(config)}):
         production = Production.prepare(source, config, device, Monitor(progress, cancel))
-        writer = Writer(production.format, source.anatomy, workspace.pieces)
-        _resume(production, writer, workspace.pieces)
-        _check_resources(production, workspace, max_shard_bytes)
-        copy_side_files(repository, workspace.staged)
-        for piece in production.pieces():
-            _checkpoint(piece.state, workspace.pieces, len(writer.finished) + 1)
-            writer.add(piece)
-            _state_file(workspace.pieces, len(writer.finished) - 1).unlink(missing_ok=True)
-        write_extras(source, writer)
-        production.job.monitor.report("Writing shards")
-        return writer.finish(workspace.staged, production.plan, max_shard_bytes)
+        production.job.ranks, production.job.scratch = ranks, workspace.root
+        result = _write(production, workspace, max_shard_bytes)
+    return _share_plan(ranks, result)
+
+
+def _write(production: Production, workspace: Workspace, max_shard_bytes: int) -> Plan:
+    source = production.job.source
+    writer = Writer(production.format, source.anatomy, workspace.pieces)
+    _resume(production.job, writer, workspace.pieces)
+    _check_resources(production, workspace, max_shard_bytes)
+    copy_side_files(source.repository, workspace.staged)
+    for piece in production.pieces():
+        _checkpoint(piece.state, workspace.pieces, len(writer.finished) + 1)
+        writer.add(piece)
+        _state_file(workspace.pieces, len(writer.finished) - 1).unlink(missing_ok=True)
+    write_extras(source, writer)
+    production.job.monitor.report("Writing shards")
+    return writer.finish(workspace.staged, production.plan, max_shard_bytes)
+
+
+def _join_ranks(device: str | torch.device | None) -> tuple[Ranks, torch.device]:
+    """Under `accelerate launch` or `torchrun`, each process has its own device."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return Ranks(), choose_device(device)
+    chosen = choose_device(device)
+    # The others wait while the first rank writes the shards.
+    state = PartialState(cpu=chosen.type == "cpu", timeout=timedelta(hours=6))
+    return Ranks(state.process_index, state.num_processes, state.device), state.device
+
+
+def _assist(production: Production, ranks: Ranks) -> None:
+    """Do a share of the work, and write nothing."""
+    production.job.ranks = ranks
+    _share_progress(production.job, 0, {})
+    deque(production.pieces(), maxlen=0)
+
+
+def _share_plan(ranks: Ranks, plan: Plan | None) -> Plan:
+    if plan and ranks.count == 1:
+        return plan
+    text = bytearray(json.dumps(plan and plan.to_dict()).encode())
+    shared = ranks.broadcast({"text": torch.frombuffer(text, dtype=torch.uint8)})["text"]
+    return Plan.from_dict(json.loads(shared.numpy().tobytes()))
 
 
 def open_workspace(repository: Repository, output: str | os.PathLike, overwrite: bool, inputs: list[Path]) -> Workspace:
@@ -113,8 +161,7 @@ def _file_version(path: Path) -> list[Any]:
 
 
 def _calibration_files(config: AXQuantConfig) -> list[Path]:
-    given = config.calibration
-    return [Path(given)] if isinstance(given, str | os.PathLike) and os.path.isfile(given) else []  # noqa: PTH113
+    return [path] if (path := calibration.local_file(config.calibration)) else []
 
 
 def _settings_fingerprint(config: AXQuantConfig) -> dict[str, Any]:
@@ -132,13 +179,19 @@ def _checkpoint(state: dict[str, torch.Tensor], pieces: Path, finished: int) -> 
         save_tensors(state, _state_file(pieces, finished))
 
 
-def _resume(production: Production, writer: Writer, pieces: Path) -> None:
-    job = production.job
-    job.finished = writer.finished
-    if job.finished:
-        job.monitor.report(f"Resuming after {job.finished[-1]}")
-        if (state := _state_file(pieces, len(job.finished))).exists():
-            job.state = {name: tensor.clone() for name, tensor in load_file(state).items()}
+def _resume(job: Job, writer: Writer, pieces: Path) -> None:
+    finished = [unit for unit in writer.finished if unit in job.source.units]
+    if finished:
+        job.monitor.report(f"Resuming after {finished[-1]}")
+    path = _state_file(pieces, len(finished))
+    _share_progress(job, len(finished), load_file(path) if path.exists() else {})
+
+
+def _share_progress(job: Job, finished: int, state: dict[str, torch.Tensor]) -> None:
+    """Every rank goes on from where the first stands."""
+    shared = job.ranks.broadcast({**state, "finished": torch.tensor(finished)})
+    job.finished = tuple(job.source.units)[: int(shared.pop("finished"))]
+    job.state = {name: tensor.clone() for name, tensor in shared.items()}
 
 
 def _check_resources(production: Production, workspace: Workspace, max_shard_bytes: int) -> None:
@@ -148,6 +201,7 @@ def _check_resources(production: Production, workspace: Workspace, max_shard_byt
     if isinstance(job.source.shards, FetchedShards):
         disk += job.source.shards.peak_bytes()
     minutes = f"{cost.seconds / 60:.0f} min" if cost.seconds > 90 else f"{cost.seconds:.0f} s"
-    job.monitor.report(f"Estimate: {minutes} on {job.device.type}, {size(cost.memory)} of memory, {size(disk)} of disk")
-    require_memory(cost.memory, f"The {production.method} method")
+    estimate = f"Estimate: {minutes} on {job.device.type}, {size(cost.memory)} of memory, {size(disk)} of disk"
+    job.monitor.report(estimate, seconds=cost.seconds)
+    require_memory(cost.memory, f"The {production.config.method} method")
     require_disk(disk, workspace.root)

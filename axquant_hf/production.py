@@ -3,21 +3,24 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from .assignment import assign
+from .budget import Budget
 from .checkpoint import Repository, Source
 from .config import AXQuantConfig
 from .errors import some
 from .formats import FLOATS, FORMATS, Format, format_of
-from .methods import METHODS, Cost, Job, Piece
-from .planning import Plan
+from .methods import METHODS, Cost, Job, Method, Piece, calibration, sampling, sensitivity
+from .methods.forecast import SURVEYED_ROWS, Forecast
+from .planning import Anatomy, Plan, Precision
 from .progress import Monitor
 
 logger = logging.getLogger("axquant_hf")
+_GUESSED = "These widths are a guess that has the size asked for. Quantizing measures each module and chooses anew."
 
 
 def require_float(repository: Repository) -> None:
@@ -28,33 +31,117 @@ def require_float(repository: Repository) -> None:
         )
 
 
+def check_calibration(anatomy: Anatomy, config: AXQuantConfig, device: torch.device) -> None:
+    """Refuse calibration that cannot work, from the model's config alone."""
+    if config.has_budget or METHODS[config.method].shape:
+        calibration.check(config.calibration)
+        if config.calibration is None:
+            sampling.require_room(anatomy, device)
+
+
+def forecast_plan(anatomy: Anatomy, config: AXQuantConfig, repository: Repository) -> Plan:
+    """Without the weights, a budget is shared out by rule of thumb."""
+    budget = Budget.of(anatomy, config) if config.has_budget else None
+    precisions = budget.precisions(budget.choose(budget.prior())) if budget else None
+    plan = assign(anatomy, config, precisions).plan(repository.label, repository.commit, config)
+    return replace(plan, notes=(_GUESSED,)) if budget else plan
+
+
 @dataclass
 class Production:
-    format: Format
-    method: str
+    config: AXQuantConfig
     job: Job
-    plan: Plan
+    budget: Budget | None
+    plan: Plan = field(init=False)  # under a budget, its widths are final only once the first piece has come
 
     @classmethod
     def prepare(cls, source: Source, config: AXQuantConfig, device: torch.device, monitor: Monitor) -> "Production":
         """Decide every module's grid, and report the exceptions, before any long work."""
         source.check_shapes()
-        assignment = assign(source.anatomy, config)
-        plan = assignment.plan(source.repository.label, source.repository.commit, config)
-        _report_exceptions(plan)
-        return cls(FORMATS[config.format], config.method, Job(source, assignment.grids, config, device, monitor), plan)
+        check_calibration(source.anatomy, config, device)
+        budget = Budget.of(source.anatomy, config, _extras(source)) if config.has_budget else None
+        production = cls(config, Job(source, {}, config, device, monitor), budget)
+        production._assign(budget.precisions(budget.choose(budget.prior())) if budget else None)
+        _report_exceptions(production.plan)
+        return production
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.config.format]
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.config.method]
 
     def cost(self) -> Cost:
-        return METHODS[self.method].cost(self.job)
+        job, cost = self.job, self.method.cost(self.job)
+        if job.finished or (shape := self._shape()) is None:
+            return cost
+        forecast = Forecast(job, *shape)
+        if self.config.calibration is None:
+            memory = sampling.require_room(job.source.anatomy, job.device)
+            cost = cost.then(Cost(forecast.passes(3 * forecast.tokens), memory))
+        return cost.then(forecast.survey()) if self.budget else cost
 
     def pieces(self) -> Iterator[Piece]:
-        for piece in METHODS[self.method].run(self.job):
+        """The caller's gradient and autocast modes do not reach the work, nor its own the caller."""
+        pieces, device = self._pieces(), self.job.device.type
+        while True:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device, enabled=False):
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
+            del piece
+
+    def _pieces(self) -> Iterator[Piece]:
+        job, kept = self.job, self._calibrate()
+        for piece in self.method.run(job) if job.pending() else ():
             for name, weight in piece.weights.items():
                 if isinstance(weight, Tensor):
-                    piece.weights[name] = self.format.settle(name, weight, self.job.source.anatomy)
-            for note in piece.notes:
+                    piece.weights[name] = self.format.settle(name, weight, job.source.anatomy)
+            for note in piece.notes if job.ranks.index == 0 else ():
                 logger.warning("%s", note)
+            piece.state |= kept
             yield piece
+
+    def _shape(self) -> tuple[int, int] | None:
+        if self.method.shape:
+            return self.method.shape(self.job)
+        return calibration.shape(self.job, SURVEYED_ROWS, 512) if self.budget else None
+
+    def _calibrate(self) -> dict[str, Tensor]:
+        """Get the text and solve the budget, unless an interrupted run did. Returns what the next would need."""
+        job, state = self.job, self.job.state
+        if (shape := self._shape()) is None:
+            return {}
+        job.rows = state["rows"] if "rows" in state else calibration.read(job, *shape)
+        if self.budget is None:
+            return {"rows": job.rows}
+        choices = state["choices"] if "choices" in state else self._solve(self.budget)
+        self._assign(self.budget.precisions(choices.tolist()))
+        return {"rows": job.rows, "choices": choices}
+
+    def _solve(self, budget: Budget) -> Tensor:
+        prior = budget.prior()
+        measured = sensitivity.measure(self.job, budget.menus, has_feedback=self.config.method != "rtn")
+        # A module that could not be measured gets its prior, on the scale of those that were.
+        scale = sum(map(sum, measured.values())) / sum(sum(prior[path]) for path in measured) if measured else 1
+        choices = budget.choose({path: [scale * loss for loss in own] for path, own in prior.items()} | measured)
+        return self.job.ranks.broadcast({"choices": torch.tensor(choices, dtype=torch.long)})["choices"]
+
+    def _assign(self, precisions: dict[str, Precision] | None) -> None:
+        source = self.job.source
+        assignment = assign(source.anatomy, self.config, precisions)
+        self.job.grids = assignment.grids
+        self.plan = assignment.plan(source.repository.label, source.repository.commit, self.config)
+
+
+def _extras(source: Source) -> tuple[int, int]:
+    """The parameters and bytes of the tensors that are only carried over. Quantized ones are widened on the way."""
+    headers = [source.shards.headers[key] for key in source.extras if key in source.shards.headers]
+    sizes = (max(header.nbytes, header.parameters * source.dtype.itemsize) for header in headers)
+    return sum(header.parameters for header in headers), sum(sizes)
 
 
 def _report_exceptions(plan: Plan) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +11,10 @@ from torch import Tensor
 from ..checkpoint import Source
 from ..packed import Grid, Weight
 from ..progress import Monitor
+from .ranks import Ranks
+
+if TYPE_CHECKING:
+    from .survey import Survey
 
 
 class Settings(Protocol):
@@ -34,7 +39,10 @@ class Job:
     monitor: Monitor
     finished: tuple[str, ...] = ()  # the units that an interrupted run already wrote
     state: dict[str, Tensor] = field(default_factory=dict)  # `Piece.state` of the last of them
-    distributed: bool = False  # whether the ranks of `torch.distributed` share this job
+    ranks: Ranks = field(default_factory=Ranks)
+    scratch: Path | None = None  # where temporary files go, if not in the system's folder for them
+    rows: Tensor = field(default_factory=lambda: torch.empty(0, 0))  # calibration tokens, for a job that needs them
+    survey: "Survey | None" = None  # the planner's, for the method to reuse
 
     def grid_of(self, name: str) -> Grid | None:
         return self.grids.get(name.removesuffix(".weight")) if name.endswith(".weight") else None
@@ -51,7 +59,7 @@ class Piece:
     weights: dict[str, Weight]
     accuracy: float | None = None  # one minus a block's relative error
     notes: list[str] = field(default_factory=list)
-    state: dict[str, Tensor] = field(default_factory=dict)  # what this rank needs to go on from here
+    state: dict[str, Tensor] = field(default_factory=dict)  # what a later run needs to go on from here
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,14 @@ class Cost:
 
     seconds: float
     memory: int  # bytes at the peak
-    disk: int = 0  # bytes of resume state
+    disk: int = 0  # bytes of resume state and temporary files
+
+    def then(self, other: "Cost") -> "Cost":
+        return Cost(self.seconds + other.seconds, max(self.memory, other.memory), self.disk + other.disk)
 
 
 @dataclass(frozen=True)
 class Method:
     run: Callable[[Job], Iterator[Piece]]  # yields `Job.pending()`, in order
     cost: Callable[[Job], Cost]  # raises `ValueError` for a job that it cannot do
+    shape: Callable[[Job], tuple[int, int]] | None = None  # of the calibration rows, if it needs any

@@ -1,6 +1,6 @@
 """Round to nearest, after a search for each group's range. It needs no data, and holds one tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -92,16 +92,33 @@ def read_finite(job: Job, name: str) -> Tensor:
     return weight
 
 
-def round_unit(job: Job, unit: str) -> Piece:
+def round_weight(job: Job, name: str, weight: Tensor, distortion: Distortion | None = None) -> PackedWeight:
+    """A weight in its module's own orientation. The ranks share a stack's experts."""
+    site, matrix = job.source.anatomy.sites[name.removesuffix(".weight")], job.source.orient(name, weight)
+
+    # Every rank rounds an ordinary matrix, with the same result, so only the first counts its error.
+    counted = distortion if site.kind == "stack" or job.ranks.index == 0 else None
+
+    def work(experts: slice) -> PackedWeight:
+        return round_to_nearest(matrix[experts], job.grids[site.path], job.device, counted, site.kind == "embedding")
+
+    return job.ranks.pack(len(matrix), work) if site.kind == "stack" else work(slice(None))
+
+
+def round_unit(job: Job, unit: str, done: Mapping[str, Weight] | None = None) -> Piece:
+    """Round all of a unit but the weights in `done`."""
     distortion = Distortion()
     weights: dict[str, Weight] = {}
     for name in job.source.units[unit]:
         job.monitor.check()
+        if done and name in done:
+            weights[name] = done[name]
+            continue
         weights[name] = weight = read_finite(job, name)
-        if grid := job.grid_of(name):
-            is_table = job.source.anatomy.sites[name.removesuffix(".weight")].kind == "embedding"
-            weights[name] = round_to_nearest(job.source.orient(name, weight), grid, job.device, distortion, is_table)
-    return Piece(unit, weights, distortion.accuracy)
+        if job.grid_of(name):
+            weights[name] = round_weight(job, name, weight, distortion)
+    sums = job.ranks.sum(torch.tensor([distortion.error, distortion.signal]))
+    return Piece(unit, weights, Distortion(*sums.tolist()).accuracy)
 
 
 def run(job: Job) -> Iterator[Piece]:

@@ -34,6 +34,16 @@ class Grid(ABC):
     def rotation(self) -> int:
         return 0
 
+    @property
+    def middle(self) -> float:
+        """The level at the centre of the range."""
+        return self.top / 2
+
+    @property
+    def leeway(self) -> float:
+        """The share by which a good scale can change and still be worth trying."""
+        return 0.7 / self.top
+
     def width(self, in_features: int) -> int:
         return -(-in_features // self.group_size) * self.group_size
 
@@ -75,6 +85,13 @@ class Grid(ABC):
         for _ in range(2):
             best = _keep_better(best, self._refine(groups, importance, *best[1:]))
         return best[1:]
+
+    def around(self, scales: Tensor, biases: Tensor, count: int) -> Statistics:
+        """Storable statistics `[..., count]` spread evenly around the given ones, which come first."""
+        index = torch.arange(count, device=scales.device)
+        stretch, shift = (((index * turn + 0.5) % 1 * 2 - 1) for turn in (0.7548777, 0.5698403))  # Roberts' sequence
+        stretched = scales * (stretch * self.leeway).exp()
+        return self.storable(stretched, biases + (scales - stretched) * self.middle + scales * shift * 0.15)
 
     def _refine(self, groups: Tensor, importance: Tensor, scales: Tensor, biases: Tensor) -> tuple[Tensor, ...]:
         levels = self.level(self.encode(groups, scales, biases))
@@ -188,6 +205,14 @@ class PolarGrid(Grid):
     @property
     def rotation(self) -> int:
         return self.group_size
+
+    @property
+    def middle(self) -> float:
+        return 0
+
+    @property
+    def leeway(self) -> float:
+        return 0.15
 
     def levels(self, device: torch.device) -> Tensor:
         """Divided by the root of the block size, so that a scale is the block's L2 norm, as in the files."""

@@ -1,0 +1,109 @@
+"""Rough time and memory of the parts of a calibrated run, from the model's shapes alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import torch
+
+from ..planning import Site
+from .blocks import working_dtype
+from .job import Cost, Job
+
+SURVEYED_ROWS = 8
+_SECONDS_PER_WEIGHT = 2.5e-7  # of error feedback, on one thread
+_FLOPS = {"cuda": 1e14, "mps": 3e12}  # guesses; the CPU's rates below are measured
+
+
+@dataclass
+class Forecast:
+    job: Job
+    count: int  # rows of calibration text
+    length: int
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        return [site for site in self.job.source.anatomy.sites.values() if site.block is not None]
+
+    @property
+    def itemsize(self) -> int:
+        return working_dtype(self.job.source.dtype, self.job.device).itemsize
+
+    @property
+    def hidden(self) -> int:
+        return self.job.source.anatomy.model.get_input_embeddings().weight.shape[1]
+
+    @property
+    def widest(self) -> int:
+        return max((site.in_features for site in self.sites), default=self.hidden)
+
+    @property
+    def sparsity(self) -> float:
+        """Experts for each one that a token visits."""
+        return max((prod(site.shape[:-2]) / self._calls(site) for site in self.sites), default=1)
+
+    @property
+    def tokens(self) -> int:
+        """On one rank."""
+        return self.count * self.length // self.job.ranks.count
+
+    @property
+    def streams(self) -> int:
+        """Bytes of both streams before and after a block, at two points inside it, and as resume state."""
+        return 2 * self.itemsize * self.tokens * ((3 + self.job.ranks.count) * self.hidden + self.widest)
+
+    @cached_property
+    def block(self) -> int:
+        """Weights in the largest block."""
+        return max(map(self._weights, self.job.source.anatomy.blocks))
+
+    @property
+    def resident(self) -> int:
+        """Bytes of what lies outside the blocks, and of a block as stored, as it runs and as quantized."""
+        return self.itemsize * (2 * (self._weights("stem") + self._weights("tail")) + 4 * self.block)
+
+    @property
+    def left(self) -> float:
+        """The share of the blocks that are still to do."""
+        blocks = self.job.source.anatomy.blocks
+        return len(set(blocks) - set(self.job.finished)) / len(blocks)
+
+    def passes(self, tokens: float) -> float:
+        """Seconds for `tokens` to go forward through all blocks. Going back takes about as long again."""
+        return self._seconds(2 * tokens * sum(self._calls(site) * prod(site.shape[-2:]) for site in self.sites))
+
+    def survey(self) -> Cost:
+        tokens = min(self.count, SURVEYED_ROWS) * self.length
+        spooled = len(self.job.source.anatomy.blocks) * tokens * self.hidden * self.itemsize
+        findings = 2 * 640 * sum(site.shape[-2] for site in self.sites)
+        graph = 16 * self.length * self.widest * 4
+        return Cost(self.passes(6 * tokens / self.job.ranks.count), self.resident + graph, spooled + findings)
+
+    def walk(self, seconds: float, memory: int) -> Cost:
+        """With a method's own `seconds` for all blocks, and its own `memory`."""
+        state = 4 * self.itemsize * self.count * self.length * self.hidden
+        seconds += self.passes(2.5 * self.tokens)
+        return Cost(seconds * self.left, self.resident + self.streams + memory, state)
+
+    def feedback(self) -> Cost:
+        """The walk of `gptq`."""
+        sites, ranks = [site for site in self.sites if site.path in self.job.grids], self.job.ranks.count
+        copies = {site.path: -(-prod(site.shape[:-2]) // ranks) for site in sites}
+        moments = sum(2 * self.tokens * self._calls(site) * site.in_features**2 for site in sites)
+        factors = sum(4 * copies[site.path] * site.in_features**3 for site in sites)
+        rounding = sum(copies[site.path] * prod(site.shape[-2:]) for site in sites) * _SECONDS_PER_WEIGHT
+        stacked = max((min(2**25 * ranks, prod(s.shape[:-2]) * s.in_features**2) for s in sites), default=0)
+        matrices = 4 * (10 * max(self.widest**2, stacked) + 8 * min(self.block, 2**24))
+        return self.walk(self._seconds(moments + factors) + rounding / torch.get_num_threads(), matrices)
+
+    def _weights(self, unit: str) -> int:
+        source = self.job.source
+        return sum(source.anatomy.shapes[name].numel() for name in source.units.get(unit, ()))
+
+    def _calls(self, site: Site) -> int:
+        config = self.job.source.anatomy.model.config.get_text_config()
+        return getattr(config, "num_experts_per_tok", 8) if site.kind == "stack" else 1
+
+    def _seconds(self, flops: float) -> float:
+        on_cpu = (2.5e11 if self.itemsize == 2 else 8e10) * torch.get_num_threads()
+        return flops / _FLOPS.get(self.job.device.type, on_cpu)
