@@ -18,6 +18,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from math import prod
 from pathlib import Path
 from unittest import mock
@@ -33,7 +34,7 @@ _DATE = "2026-01-01T00:00:00.000Z"
 _LFS = (".safetensors", ".png", ".parquet", ".bin")
 _API = r"/api/(?P<kind>model|dataset|space)s/(?P<id>[^/]+/[^/]+)"
 _WEB = r"/(?:(?P<kind>dataset|space)s/)?(?P<id>[^/]+/[^/]+?)"
-_ROUTES = []
+_ROUTES, _COMMITS = [], count()
 
 
 def route(methods, pattern):
@@ -80,7 +81,7 @@ class Repo:
     def commit(self, changes):
         """`changes` maps paths to bytes, text, or `None` to delete."""
         files = {**(self.files if self.commits else {}), **changes}
-        sha = hashlib.sha1(f"{self.kind} {self.id} {len(self.commits)}".encode()).hexdigest()
+        sha = hashlib.sha1(b"%d" % next(_COMMITS)).hexdigest()
         self.commits[sha] = {k: v.encode() if isinstance(v, str) else v for k, v in files.items() if v is not None}
         return sha
 

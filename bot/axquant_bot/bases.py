@@ -91,7 +91,7 @@ def pin(model: str, revision: str | None = None) -> Base:
 def of_folder(folder: Path) -> Base:
     stats = {path.name: path.stat() for path in folder.iterdir() if path.is_file()}
     card = metadata_load(folder / "README.md") if "README.md" in stats else None
-    base = Base(re.sub(r"[^\w.-]+", "-", folder.resolve().name, flags=re.ASCII), None, [], {}, card or {})
+    base = Base("-".join(re.findall(r"\w+(?:\.\w+)*", folder.resolve().name, re.ASCII)), None, [], {}, card or {})
     files = {name: (str(stat.st_mtime_ns), stat.st_size) for name, stat in stats.items()}
     return _with_files(base, files, lambda name: (folder / name).read_bytes())
 
@@ -139,15 +139,15 @@ def refusal(base: Base, settings: Settings) -> str | None:
 
 
 def _relation(base: Base) -> str | None:
-    """As the card declares it, or else as the Hub inferred it."""
-    inferred = (match[1] for tag in base.tags if (match := re.match(r"base_model:(\w+):", tag)))
-    return next(iter(strings(base.card.get("base_model_relation"))), None) or next(inferred, None)
+    """As the card declares it. The Hub's own guess takes a float model with ONNX exports for a quantized one."""
+    return next(iter(strings(base.card.get("base_model_relation"))), None)
 
 
 def _quantization(base: Base) -> str | None:
     text = base.config.get("text_config")
     parts = (base.config, text if isinstance(text, dict) else {})
-    given = next(filter(None, (part.get(key) for part in parts for key in ("quantization_config", "quantization"))), {})
+    found = [part[key] for part in parts for key in ("quantization_config", "quantization") if part.get(key)]
+    given = found[0] if found else {}
     given = given if isinstance(given, dict) else {"quant_method": given}
     method = str(given.get("quant_method") or "MLX") if given else None
     if method in ("fp8", "fbgemm_fp8", "mxfp4") or given.get("format") == "float-quantized":

@@ -15,7 +15,7 @@ from .bases import Base, strings
 from .build import RECIPE_FILE
 from .charts import bits_chart, size_chart
 from .markdown import one_line, render
-from .measure import NEW_TOKENS
+from .measure import NEW_TOKENS, PROMPT_TOKENS
 from .results import Result
 
 CARD_FILE, BITS_CHART, SIZE_CHART = "README.md", "bits.png", "size-kl.png"
@@ -42,6 +42,7 @@ def write_card(
         recipe_file=RECIPE_FILE if (folder / RECIPE_FILE).exists() else None,
         calibration=calibration,
         new_tokens=NEW_TOKENS,
+        prompt_tokens=PROMPT_TOKENS,
         bits_chart=BITS_CHART,
     )
     data = _metadata(result, base, license_files)

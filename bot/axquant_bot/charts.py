@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from io import BytesIO
+from itertools import groupby
 
-import numpy as np
 from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
@@ -16,10 +16,11 @@ from .results import Result
 _INK, _ACCENT, _MUTED = "#1f2937", "#2563eb", "#9ca3af"
 _FLOAT_COLOR = "#e5e7eb"
 _WIDTH = 8.4  # inches
+_CHARACTER = 0.013  # a label's character, as a share of the plot's width
 
 
 def bits_chart(plan: Plan) -> bytes:
-    """A row for each role and a column for each block. A role outside the blocks fills its row."""
+    """Roles by blocks. Equal neighbours merge, and a role outside the blocks fills its row."""
     cells: dict[str, dict[int | None, list[ModulePlan]]] = defaultdict(lambda: defaultdict(list))
     for module in plan.modules:
         cells[module.role][None if module.role == "vision" else module.block].append(module)
@@ -27,21 +28,28 @@ def bits_chart(plan: Plan) -> bytes:
     figure = Figure(figsize=(_WIDTH, 1.0 + 0.34 * len(cells)), layout="constrained")
     axes, scale, colors = figure.subplots(), Normalize(2, 8), colormaps["YlGnBu"]
     for y, row in enumerate(cells.values()):
-        for block, modules in row.items():
-            bits = np.average([each.bits for each in modules], weights=[each.parameters for each in modules])
-            is_float = not any(each.is_packed for each in modules)
-            x, width = ((blocks - 1) / 2, blocks) if block is None else (block, 1)
-            axes.barh(y, width, 1, x - width / 2, color=_FLOAT_COLOR if is_float else colors(scale(bits)), ec="white")
-            if block is None or blocks <= 48:
-                label = ("float" if width / blocks > 0.1 else "f") if is_float else f"{bits:.2g}"
-                ink = "white" if bits > 5.2 and not is_float else _INK
-                axes.text(x, y, label, ha="center", va="center", color=ink, size=7 if width / blocks < 0.05 else 9)
+        stop = -0.5
+        for bits, run in groupby(_mean_bits(row.get(block) or row.get(None)) for block in range(blocks)):
+            start, stop = stop, stop + len(list(run))
+            if bits is None:
+                continue
+            is_float, share = bits >= 16, (stop - start) / blocks
+            axes.barh(y, stop - start, 1, start, color=_FLOAT_COLOR if is_float else colors(scale(bits)), ec="white")
+            label, ink = ("float", _INK) if is_float else (f"{bits:g}", "white" if bits > 5.2 else _INK)
+            if share > _CHARACTER * len(label):
+                axes.text((start + stop) / 2, y, label, ha="center", va="center", color=ink, size=9)
     axes.set_yticks(range(len(cells)), [role.replace("_", " ") for role in cells])
     axes.set_xticks(range(0, blocks, max(1, blocks // 12)))
     axes.set(xlim=(-0.5, blocks - 0.5), ylim=(len(cells) - 0.5, -0.5), xlabel="Layer", frame_on=False)
     axes.tick_params(length=0)
     figure.colorbar(ScalarMappable(scale, colors), ax=axes, label="Bits", pad=0.015, aspect=12).outline.set(lw=0)
     return _png(figure)
+
+
+def _mean_bits(modules: list[ModulePlan] | None) -> float | None:
+    if not modules:
+        return None
+    return round(sum(each.bits * each.parameters for each in modules) / sum(each.parameters for each in modules), 1)
 
 
 def size_chart(own: Result, others: list[Result]) -> bytes:

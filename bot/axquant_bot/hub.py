@@ -18,7 +18,8 @@ from huggingface_hub.utils import parse_ratelimit_headers
 from .settings import Settings
 
 logger = logging.getLogger("axquant_bot")
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 TRIES = 8
 _LONGEST_WAIT = 600  # seconds; the Hub's windows are 300 long

@@ -33,7 +33,7 @@ class Index:
     def put(self, repo: str, row: Row | None) -> None:
         """Set a repo's row, or remove it."""
         head, rows = self._read()
-        if (repo in rows and rows[repo].created) == (row is not None and row.created):
+        if rows.get(repo) == row:
             return
         if head is None:
             HfApi().create_repo(self.repo, repo_type="dataset", private=False, exist_ok=True)

@@ -46,19 +46,24 @@ def announce(job: Job, index: Index, settings: Settings) -> Result:
     target = claim(job)
     if target is None or target.result is None or not target.holds(job):
         raise OSError(f"{job.repo} does not hold what was just pushed to it")
-    rows = index.rows()
     if job.base.private:
         _hide_if_private(job, target)
         index.put(job.repo, None)
-    elif not (target.private and job.repo in rows):  # such a repo was public once, so its owner has hidden it
-        if target.private:
-            HfApi().update_repo_settings(job.repo, private=False)
-        if settings.collection and job.repo not in rows:
-            _collect(job.repo, settings.collection)
+        return target.result
+    listed = index.rows().get(job.repo)
+    if listed and not HfApi().revision_exists(job.repo, listed.commit):  # the repo was deleted and made again
+        listed = None
+    if target.private and listed:  # it was public once, so its owner has hidden it
+        return target.result
+    if target.private:
+        HfApi().update_repo_settings(job.repo, private=False)
+    if settings.collection and not listed:
+        _collect(job.repo, settings.collection)
+    if not listed or listed.base_fingerprint != job.base.fingerprint:
         index.put(job.repo, Row(**dict(target.result), commit=target.head))
-        for row in index.rows().values():
-            if row.base == job.base.id:
-                _refresh_family(row.repo, row.base, index)
+    for row in index.rows().values():
+        if row.base == job.base.id:
+            _refresh_family(row.repo, row.base, index)
     return target.result
 
 

@@ -48,6 +48,7 @@ def run(request: Request, settings: Settings) -> tuple[Job, Outcome]:
     try:
         if reason := refusal(base, settings):
             raise Refused(reason)
+        job.check_name()
         return job, runner.start()
     except Refused as reason:
         return job, runner.record(Outcome("refused", str(reason)))

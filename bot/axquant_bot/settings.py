@@ -33,8 +33,8 @@ class Recipe(_Section):
     architectures: Strings = ["*"]
     min_billions: Billions = 0
     max_billions: Billions = 1e6
-    max_kl: float = Field(0.15, gt=0)
-    max_perplexity_ratio: float = Field(1.15, ge=1)
+    max_kl: float = Field(default=0.15, gt=0)
+    max_perplexity_ratio: float = Field(default=1.15, ge=1)
 
     def digest(self) -> str | None:
         """Tells apart two files of one name, whatever their layout and comments."""
@@ -60,7 +60,7 @@ class Paid(_Section):
     max_billions: Billions = 0
     max_per_month: NonNegativeInt = 0
     flavor: str = "a100-large"
-    hours: float = Field(5, gt=0, le=5.5)  # the hosted runner that waits for the job lives for six
+    hours: float = Field(default=5, gt=0, le=5.5)  # the hosted runner that waits for the job lives for six
 
 
 class Runners(_Section):
@@ -100,11 +100,11 @@ class Settings(_Section):
     calibration: Calibration = Calibration()
     windows: PositiveInt | Literal["all"] = 32
     repo_name: str = "{model}-{recipe}"
-    collection: str | None = Field("Measured quantizations", min_length=1, max_length=60)
+    collection: str | None = Field(default="Measured quantizations", max_length=60)
     index: Name = "axquant-index"
     space: Name = "axquant"
     git_url: str | None = None
-    max_jobs: int = Field(4, ge=1, le=256)  # a GitHub matrix holds no more
+    max_jobs: int = Field(default=4, ge=1, le=256)  # a GitHub matrix holds no more
     max_attempts: PositiveInt = 3
     runners: Runners = Runners()
     ledger: LedgerPlace | Literal[False] = LedgerPlace()

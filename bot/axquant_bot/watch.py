@@ -11,7 +11,7 @@ from .hub import explain, known_owner, patient
 from .index import Index
 from .jobs import Job, Refused, Status
 from .ledger import Entry, Ledger, Records, this_month
-from .settings import Runner, Settings, matches
+from .settings import Recipe, Runner, Settings, matches
 from .target import claim
 
 MAX_EXAMINED = 40  # models; each takes up to four API requests, of the 500 in five minutes that anyone may make
@@ -76,12 +76,17 @@ class _Watch:
         listed = {info.id: info for author in self.settings.authors for info in _list(author)}
         for base in map(Base.of, sorted(listed.values(), key=lambda info: str(info.created_at or ""), reverse=True)):
             for name, recipe in self.settings.recipes.items():
-                globs = (self.settings.architectures, recipe.architectures)
-                is_wanted = all(matches(base.architectures, each) for each in globs) and matches(
-                    [base.id], recipe.models
-                )
-                if is_wanted and recipe.min_billions <= base.billions <= recipe.max_billions:
+                if self._is_wanted(base, recipe):
                     yield Job.of(base, name, self.owner, self.settings)
+
+    def _is_wanted(self, base: Base, recipe: Recipe) -> bool:
+        if not base.architectures:  # adapters and GGUF repos name none, and are looked at only to say why not
+            return refusal(base, self.settings) is not None
+        return (
+            all(matches(base.architectures, each) for each in (self.settings.architectures, recipe.architectures))
+            and matches([base.id], recipe.models)
+            and recipe.min_billions <= base.billions <= recipe.max_billions
+        )
 
     def _attempt(self, step: Callable[[Job], None], job: Job) -> None:
         """One bad model must not stop the rest."""

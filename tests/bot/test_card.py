@@ -4,7 +4,9 @@ import shlex
 import string
 
 import pytest
+from axquant_bot import build
 from axquant_bot.markdown import escape
+from axquant_bot.measure import measure
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from tiny import assert_same_tensors
@@ -98,3 +100,23 @@ def test_the_snippets_for_a_model_without_a_chat_template_run(operator, capsys):
     for snippet in snippets:
         exec(snippet, {})
     assert capsys.readouterr().out.startswith("The sky is blue because")
+
+
+@pytest.mark.parametrize(("format", "runtimes"), [("polar", 1), ("auto-round", 2), ("layer-mix", 1)])
+def test_every_format_is_measured_and_its_snippets_run(operator, monkeypatch, capsys, format, runtimes):
+    if format == "auto-round":
+        pytest.importorskip("auto_round")
+    in_process = lambda self, folder: measure(str(folder), format, self.model, None, str(self.text), 1)  # noqa: E731
+    monkeypatch.setattr(build.Build, "_measure", in_process)
+    (operator.folder / "mine.yaml").write_text(f"format: {format}\n")
+    operator.configure(recipes={"mine": {"file": "mine.yaml", "max_kl": 1}})
+    operator.release(family="qwen2")
+    ran = operator.run(recipe="mine")
+    assert ran.code == 0, ran.text
+    replies = []
+    for snippet in re.findall(r"```python\n(.*?)```", card_of(operator, "model-mine"), re.DOTALL):
+        exec(snippet, {})
+        replies.append(capsys.readouterr().out)
+    assert len(replies) == runtimes and all("Why is the sky blue?" in reply for reply in replies)
+    operator.hub.add("acme/again", operator.hub.repo("operator/model-mine").files, {"README.md": None})
+    assert "already quantized" in operator.run(model="acme/again").out

@@ -105,7 +105,7 @@ def test_the_operators_mistakes_are_named_before_any_work(operator, tmp_path):
     assert "repo_name may hold" in operator.run().err
     operator.configure(owner="stranger")
     assert "may write under operator" in operator.run().err
-    assert not operator.hub.seen("safetensors$") and not operator.ledger()
+    assert not operator.hub.seen("GET .*safetensors$") and not operator.ledger()
 
 
 @pytest.mark.parametrize("lack", ["disk", "memory"])
@@ -115,7 +115,7 @@ def test_room_is_checked_before_the_weights_are_fetched(operator, monkeypatch, l
     else:
         monkeypatch.setattr(axquant_hf, "available_memory", lambda device: 1000)
     operator.release()
-    assert f"of {lack}" in operator.run().out and not operator.hub.seen("safetensors$")
+    assert f"of {lack}" in operator.run().out and not operator.hub.seen("GET .*safetensors$")
 
 
 def test_the_base_is_pinned(operator):
@@ -131,11 +131,13 @@ def test_an_update_tags_what_it_replaces_and_removes_stale_shards(operator):
     first = operator.release().sha
     operator.run()
     repo = operator.hub.repo(REPO)
-    old = repo.commit({"model-00002-of-00002.safetensors": "", "model.safetensors.index.json": "{}", "notes.md": "x"})
+    old = repo.commit({"model-00002-of-00002.safetensors": "", "notes.md": "x"})
     base = operator.revise()
     assert operator.run().code == 0
     assert list(repo.tags.values()) == [old] and list(repo.commits)[-2] == old
-    assert {name for name in repo.files if "safetensors" in name} == {"model.safetensors"} and "notes.md" in repo.files
+    assert {name for name in repo.files if name.endswith(".safetensors")} == {
+        "model.safetensors"
+    } and "notes.md" in repo.files
     assert [(row["base_commit"], row["commit"]) for row in operator.index()] == [(base.sha, repo.sha)]
     head = repo.sha
     assert "newer weights" in operator.run("--revision", first).out and repo.sha == head
@@ -189,6 +191,15 @@ def test_a_repo_that_its_owner_hid_stays_hidden(operator):
     operator.revise()
     assert operator.run().code == 0 and operator.hub.repo(REPO).private
     assert operator.watch() == []
+
+
+def test_a_deleted_repo_is_made_again_only_on_request(operator):
+    operator.release()
+    operator.run()
+    del operator.hub.repos["model", REPO]
+    assert operator.watch() == [] and operator.run().code == 0
+    repo = operator.hub.repo(REPO)
+    assert not repo.private and [row["commit"] for row in operator.index()] == [repo.sha]
 
 
 def test_large_models_calibrate_on_the_configs_source(operator, monkeypatch, tmp_path):

@@ -47,7 +47,7 @@ def test_watch_and_run_refuse_alike(operator):
         ran = operator.run("--dry-run", model=f"acme/{name}")
         assert ran.code == 1 and reason in reasons[name] and reasons[name] in ran.out, name
     assert [each["status"] for each in operator.ledger().values()] == ["refused"] * len(INELIGIBLE)
-    assert not operator.hub.seen("POST|safetensors$")
+    assert not operator.hub.seen("POST|GET .*safetensors$")
     before = operator.state()
     assert operator.watch() == JOB and operator.state() == before
 
@@ -63,6 +63,16 @@ def test_a_private_repo_is_not_named_in_public(operator, monkeypatch):
 def test_an_authors_own_low_precision_release_is_a_base(operator, method):
     card = {"base_model": "acme/full", "base_model_relation": "quantized"}
     edit_config(operator.release(card=card), {"quantization_config": {"quant_method": method}})
+    assert operator.watch() == JOB
+
+
+def test_a_repo_without_a_config_is_refused_with_its_reason(operator):
+    operator.hub.add("acme/lora", {"adapter_config.json": "{}", "adapter_model.safetensors": ""})
+    assert operator.watch() == [] and "acme/lora: it is an adapter" in operator.printed
+
+
+def test_the_hubs_guess_that_a_float_model_is_quantized_is_ignored(operator):
+    operator.release(info={"tags": ["onnx", "base_model:quantized:acme/pretrained"]})
     assert operator.watch() == JOB
 
 
