@@ -10,12 +10,13 @@ from transformers.utils import is_auto_round_available, is_gptqmodel_available
 
 from ..checkpoint import Loader, Repository, Shards
 from ..errors import reading, require_choice
+from ..nn import Experts
 from ..packed import Grid, PackedWeight, SymmetricGrid, ZeroPointGrid
 from ..planning import FLOAT_BITS, Anatomy, Plan, Precision, Site
 from .base import Written
 from .gptq_layout import Declared, read_matrix, write_codes, write_zeros, zero_points
 from .matrices import MatrixFormat, gather, matrix_paths
-from .recognition import is_unattended, tensor_names, with_quantization
+from .recognition import is_marked, is_unattended, tensor_names, with_keys, with_marker
 
 SETTINGS_FILE = "quantization_config.json"
 _METHODS = ("auto-round", "gptq", "awq")
@@ -43,7 +44,8 @@ class AutoRound(MatrixFormat):
     def has_own_loader(self, repository: Repository) -> bool:
         settings = repository.quantization_config
         if settings.get("quant_method") == "auto-round":
-            return is_auto_round_available() and not _is_act_order(settings)  # which that package refuses
+            is_beyond_it = _is_act_order(settings) or is_marked(repository, self.name)
+            return is_auto_round_available() and not is_beyond_it
         return settings.get("quant_method") in _METHODS and is_gptqmodel_available()
 
     def read(self, shards: Shards) -> dict[str, Loader]:
@@ -119,7 +121,10 @@ class AutoRound(MatrixFormat):
             "block_name_to_quantize": anatomy.blocks[0].rpartition(".")[0],
             "extra_config": _exceptions(default, details, anatomy),
         }
-        return {"config.json": with_quantization(config, settings), SETTINGS_FILE: settings}
+        # auto-round loads gpt-oss's gate and up projections as two halves, though it saves them apart as we do.
+        if any(isinstance(module, Experts) and module.layout.interleaved for module in anatomy.model.modules()):
+            config = with_marker(config, self.name)
+        return {"config.json": with_keys(config, quantization_config=settings), SETTINGS_FILE: settings}
 
 
 def _exceptions(default: dict[str, Any], details: dict[str, Any], anatomy: Anatomy) -> dict[str, Any]:
@@ -152,10 +157,8 @@ def _declared(settings: dict[str, Any]) -> Declared:
         _require_integer_weights(scheme)
     if type(symmetric := settings.get("sym", method != "awq")) is not bool:
         raise ValueError(f"sym must be true or false, not {symmetric!r}")
-    bits, group_sizes = (
-        frozenset(scheme[key] for scheme in schemes for key in keys if type(scheme.get(key)) is int)
-        for keys in (("bits", "w_bit"), ("group_size", "q_group_size"))
-    )
+    sizes = (scheme.get("group_size", scheme.get("q_group_size")) for scheme in schemes)
+    bits, group_sizes = settings.get("bits"), frozenset(size for size in sizes if type(size) is int)
     return Declared(_is_minus_one(method, settings), symmetric, _is_act_order(settings), exceptions, bits, group_sizes)
 
 

@@ -23,9 +23,8 @@ class Declared:
     symmetric: bool
     act_order: bool
     exceptions: dict[str, dict[str, Any]]  # by module path or pattern
-    # Every value that any module is given. Shapes choose among them, so no pattern is ever matched.
-    bits: frozenset[int]
-    group_sizes: frozenset[int]
+    bits: int | None  # the default
+    group_sizes: frozenset[int]  # of any module: shapes choose among them, so no pattern is ever matched
 
 
 def read_matrix(declared: Declared, parts: Parts) -> PackedWeight:
@@ -34,7 +33,8 @@ def read_matrix(declared: Declared, parts: Parts) -> PackedWeight:
     words, zero_words = parts.read("qweight", _WORDS, None, None), parts.read("qzeros", _WORDS, groups, None)
     own = declared.exceptions.get(parts.path, {})
     fitting = {bits for bits in range(2, 9) if -(-rows * bits // 32) == zero_words.shape[1]}
-    bits = _only("width", fitting, own.get("bits"), declared.bits, f"qzeros of shape {list(zero_words.shape)}")
+    # Several fit only a module of a few rows, and a wrong choice then shows as a wrong number of columns.
+    bits = _only("width", fitting, own.get("bits") or declared.bits, f"qzeros of shape {list(zero_words.shape)}")
     if words.shape[1] == rows:
         words, zeros = words.T, _zero_points(_unpack(zero_words, bits)[:, :rows], bits, declared)
     elif bits == 4 and 8 * words.shape[1] == rows:
@@ -108,11 +108,11 @@ def _grouping(parts: Parts, declared: Declared, columns: int, groups: int) -> tu
         return None, columns
     own = declared.exceptions.get(parts.path, {}).get("group_size")
     fitting = {size for size in declared.group_sizes if size > 0 and -(-columns // size) == groups}
-    return None, _only("group size", fitting, own, declared.group_sizes, f"{groups} groups over {columns} columns")
+    return None, _only("group size", fitting, own, f"{groups} groups over {columns} columns")
 
 
-def _only(what: str, fitting: set[int], own: Any, declared: frozenset[int], evidence: str) -> int:
-    for choices in (fitting, fitting & {own}, fitting & declared):
+def _only(what: str, fitting: set[int], stated: Any, evidence: str) -> int:
+    for choices in (fitting, fitting & {stated}):
         if len(choices) == 1:
             return choices.pop()
     raise ValueError(f"no single {what} in config.json fits {evidence}")

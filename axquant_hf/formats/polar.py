@@ -20,6 +20,7 @@ from .recognition import holds, is_marked, is_unattended, tensor_names, with_mar
 
 POLAR_FILE = "polar_config.json"
 _METHODS = ("polar", "polarengine")  # upstream registers a quantizer under these, which converts nothing
+_MULTI_FILES = ("codes.safetensors", "bf16.safetensors")  # the layout that has no other side file
 _TABLES = ("ct_scaled", "ct")
 _CODES = ("codes", "packed")
 _BYTES = (torch.int8, torch.uint8)
@@ -38,7 +39,7 @@ class Polar(MatrixFormat):
         if not is_unattended(repository):
             return False
         if not (names := tensor_names(repository)):
-            return holds(repository, POLAR_FILE) or holds(repository, "codes.safetensors")
+            return holds(repository, POLAR_FILE) or all(holds(repository, file) for file in _MULTI_FILES)
         leaves = {_leaf(name) for name in names}
         return not leaves.isdisjoint(_CODES) and ("norms" in leaves or holds(repository, POLAR_FILE))
 

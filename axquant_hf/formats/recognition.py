@@ -43,16 +43,23 @@ def holds(repository: Repository, file: str) -> bool:
     return False
 
 
-def with_quantization(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Add a `quantization_config`, also to the part that is all that a text-only class reads."""
-    text = {"text_config": with_quantization(config["text_config"], settings)} if "text_config" in config else {}
-    return {**config, **text, "quantization_config": settings}
+def with_keys(config: dict[str, Any], **added: Any) -> dict[str, Any]:
+    """Add to a config, and also to the part that is all that a text-only class reads."""
+    text = {"text_config": with_keys(config["text_config"], **added)} if config.get("text_config") else {}
+    return {**config, **text, **added}
 
 
 def with_marker(config: dict[str, Any], format: str) -> dict[str, Any]:
-    """Settings without a `quant_method` make Transformers raise where it would otherwise load random weights."""
-    return with_quantization(config, {"format": format, "loader": "import axquant_hf"})
+    """Make Transformers without this package raise, where it would otherwise give a wrong model.
+
+    It expects a file name under this key, and quotes what it finds. Runtimes with loaders of their own ignore it.
+    """
+    return with_keys(config, transformers_weights=_marker(format))
 
 
 def is_marked(repository: Repository, format: str) -> bool:
-    return repository.quantization_config.get("format") == format
+    return repository.config.get("transformers_weights") == _marker(format)
+
+
+def _marker(format: str) -> str:
+    return f"a checkpoint in the {format} format, which loads after `import axquant_hf`"
