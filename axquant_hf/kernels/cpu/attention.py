@@ -1,12 +1,28 @@
 """Attention of one new token for each sequence over its cached keys and values."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .compiler import kernel
-from .emit import FLOAT32, item_size
-from .vectors import exp, int64s, item, load, prefetch, real, sigmoid, store, total, zeros
+from .emit import FLOAT32, I32, LANES, Emitter, Value, constant, item_size
+from .vectors import (
+    Vector,
+    exp,
+    instruction,
+    int64s,
+    item,
+    largest,
+    literal,
+    load,
+    prefetch,
+    real,
+    sigmoid,
+    store,
+    total,
+    zeros,
+)
 
 # The cache moves from step to step, so kernels find it through a *view*: int64 fields that describe keys and values
 # `[batch, heads, length, head_dim]` of equal strides, and a mask (or zero) of int64 whose rows start at those keys.
@@ -49,6 +65,27 @@ def append(head_dim: int, kind: int) -> Callable[..., None]:
     return run
 
 
+@instruction
+def _scores(typing: Any, query: Any, keys: Any, kind: Any) -> Any:
+    """The query times as many keys as there are lanes. Summing them together takes a third of the shuffles."""
+    size, key_kind = query.lanes, literal(kind)
+
+    def emit(e: Emitter, query: Value, keys: Value, _: Value) -> Value:
+        sums: list[Value] = [None] * LANES
+        for i in range(LANES):
+            key = e.read(e.offset(keys, i * size, item_size(key_kind)), key_kind, size)
+            for part in (range(start, start + LANES) for start in range(0, size, LANES)):
+                lanes = [min(lane, size) for lane in part]
+                sums[i] = e.fma(e.shuffle(query, lanes), e.shuffle(key, lanes), sums[i])
+        halves = [constant(I32, range(odd, 2 * LANES, 2)) for odd in (0, 1)]
+        while len(sums) > 1:
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [e.fadd(*(e.shuffle_vector(a, b, half) for half in halves)) for a, b in pairs]
+        return sums[0]
+
+    return Vector(LANES), emit
+
+
 @kernel
 def attend(head_dim: int, kind: int) -> Callable[..., None]:
     """A task is `span` of the `count` query heads of all sequences. A `stride` over `head_dim` means a gate."""
@@ -84,18 +121,20 @@ def attend(head_dim: int, kind: int) -> Callable[..., None]:
                 at = row * view[BATCH_STRIDE] + head % heads // sharing * view[HEAD_STRIDE] + start * head_dim
                 masked, mask = view[MASK] != 0, int64s(view[MASK] + 8 * (row * view[MASK_STRIDE] + start))
                 query = load(queries, head * stride, FLOAT32, head_dim) * real(scaling)
-                peak = earlier = item(state, CHUNK, FLOAT32)
+                if head == first or head % sharing == 0:
+                    for line in range(at * size, (at + positions * head_dim) * size, 64):
+                        prefetch(values + line)
+                        prefetch(keys + line + CHUNK * head_dim * size)
                 store(state, 0, FLOAT32, zeros(CHUNK) - np.inf)
-                for i in range(positions):
-                    for line in range(0, head_dim * size, 64):
-                        prefetch(values + (at + i * head_dim) * size + line)
-                        prefetch(keys + (at + (i + CHUNK) * head_dim) * size + line)
-                    if not masked or mask[i]:
-                        score = total(query * load(keys, at + i * head_dim, kind, head_dim))
-                        store(state, i, FLOAT32, score)
-                        peak = peak if score <= peak else score
-                if peak == -np.inf:
-                    continue
+                for i in range(0, positions - positions % LANES, LANES):
+                    store(state, i, FLOAT32, _scores(query, keys + (at + i * head_dim) * size, kind))
+                for i in range(positions - positions % LANES, positions):
+                    store(state, i, FLOAT32, total(query * load(keys, at + i * head_dim, kind, head_dim)))
+                for i in range(positions if masked else 0):
+                    if not mask[i]:
+                        store(state, i, FLOAT32, -np.inf)
+                earlier = item(state, CHUNK, FLOAT32)
+                peak = max(earlier, largest(load(state, 0, FLOAT32, CHUNK)), np.float32(-1e30))  # never -inf
                 weights, decay = exp(load(state, 0, FLOAT32, CHUNK) - peak), np.exp(earlier - peak)
                 store(state, 0, FLOAT32, weights)
                 store(state, CHUNK, FLOAT32, peak)

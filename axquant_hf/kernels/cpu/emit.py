@@ -71,6 +71,9 @@ class Emitter:
     def magnitude(self, vector: Value) -> Value:
         return self.intrinsic(f"fabs.v{vector.type.count}f32", vector.type, vector)
 
+    def largest(self, vector: Value) -> Value:
+        return self.intrinsic(f"vector.reduce.fmax.v{vector.type.count}f32", F32, vector)
+
     def nearest(self, vector: Value) -> Value:
         """int32, for magnitudes below 2**22. Adding the constant leaves the nearest integer in the low bits."""
         words, rounder = ir.VectorType(I32, vector.type.count), like(vector, 1.5 * 2**23)

@@ -53,7 +53,7 @@ def mix() -> Callable[..., None]:
 
 @kernel
 def sort_slots() -> Callable[..., None]:
-    """`order` lists the slots by expert. `runs` gets (expert, start, stop) in it for each one in use, then empty runs."""
+    """`order` lists the slots by expert. `runs` gets each one's (expert, start, stop) in it, then empty runs."""
 
     def run(_: int, experts: int, slots: int, count: int, cursors: int, runs: int, order: int) -> None:
         chosen, cursor, table = int64s(experts), int64s(cursors), int64s(runs)

@@ -106,7 +106,7 @@ def read_table(e: Emitter, coding: Coding, address: Value) -> tuple[Value, Value
         return address, F32(1.0)
     size = 2**coding.bits
     levels = e.read(address, FLOAT32, size)
-    largest = e.intrinsic(f"vector.reduce.fmax.v{size}f32", F32, e.magnitude(levels))
+    largest = e.largest(e.magnitude(levels))
     top = min(2**16 // coding.depths[0], 2**15) - 1  # a lane's dot product fits 32 bits
     (integers, _), steps = _to_integers(e, [levels, e.splat(largest, size)], top)
     return e.trunc(integers, ir.VectorType(I16, size)), e.extract_element(steps, I32(0))

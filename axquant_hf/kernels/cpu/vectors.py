@@ -156,6 +156,11 @@ def total(typing: Any, vector: Any) -> Any:
     return types.float32, Emitter.total
 
 
+@instruction
+def largest(typing: Any, vector: Any) -> Any:
+    return types.float32, Emitter.largest
+
+
 def _exp(e: Emitter, x: Value) -> Value:
     """2**n * exp(r) with |r| <= ln(2) / 2, to a few units in the last place. Results saturate near 1e-38 and 1e38."""
     x = e.at_most(e.at_least(x, like(x, -87.0)), like(x, 88.0))

@@ -20,17 +20,29 @@ def extend(layer: Any) -> None:
     layer.keys, layer.values = _extended(layer.keys), _extended(layer.values)
 
 
+def drop_oldest(states: Tensor) -> Tensor:
+    """Keys or values without their first position. They keep any room that `extend` gave them."""
+    return _with_room(states[:, :, 1:], _take_room(states))
+
+
 def _extended(states: Tensor) -> Tensor:
     batch, heads, length, size = states.shape
-    owner, room = states.__dict__.pop("_room", (0, 0))
-    if owner != id(states) or not room:
+    if not (room := _take_room(states)):
         room = max(_LEAST_ROOM, length // 8)
         buffer = states.new_empty(batch, heads, length + room, size)
         buffer[:, :, :length] = states
         states = buffer
-    longer = states.as_strided((batch, heads, length + 1, size), states.stride())
-    longer.__dict__["_room"] = id(longer), room - 1
-    return longer
+    return _with_room(states.as_strided((batch, heads, length + 1, size), states.stride()), room - 1)
+
+
+def _with_room(states: Tensor, room: int) -> Tensor:
+    states.__dict__["_room"] = id(states), room  # a copy of the tensor gets the attribute too, but has another id
+    return states
+
+
+def _take_room(states: Tensor) -> int:
+    owner, room = states.__dict__.pop("_room", (0, 0))
+    return room if owner == id(states) else 0
 
 
 def delta_states(layer: Any, mixer: DeltaNet, batch: int) -> tuple[Tensor, Tensor] | None:
