@@ -1,4 +1,4 @@
-"""Transformers' own dynamic cache, for steps that cannot stop between blocks to call a layer of another class."""
+"""The layers of Transformers' own dynamic cache, which a step updates by itself."""
 
 from typing import Any
 
@@ -10,13 +10,24 @@ from .step import Call
 from .structure import Attention, Decoder
 
 
-def layers_of(decoder: Decoder, call: Call) -> list[Any] | None:
+def is_foreign(layer: Any) -> bool:
+    """Whether it is a dynamic layer whose own `update` has to store the new keys and values."""
+    if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+        return getattr(layer, "record_past", False)
+    return isinstance(layer, DynamicLayer)
+
+
+def layers_of(decoder: Decoder, call: Call, allow_foreign: bool = False) -> list[Any] | None:
     """A layer for each block, or None if any is of a kind, or in a state, that a step may not update by itself."""
     layers, batch = call.cache.layers[: len(decoder.blocks)], call.batch
     for block, layer in zip(decoder.blocks, layers, strict=True):
         mixer = block.mixer
         if isinstance(mixer, Attention):
-            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
+            if is_foreign(layer):
+                if allow_foreign:
+                    continue
+                return None
+            if not isinstance(layer, DynamicLayer):
                 return None
             stored = min(call.past, layer.sliding_window - 1) if layer.is_sliding else call.past
             states, dtypes = (layer.keys, layer.values), (decoder.dtype, decoder.dtype)
@@ -34,8 +45,8 @@ def layers_of(decoder: Decoder, call: Call) -> list[Any] | None:
 def finish(layers: list[Any]) -> None:
     """Count the token that a step has added, and drop what has left a sliding window."""
     for layer in layers:
-        if isinstance(layer, DynamicSlidingWindowLayer):
+        if type(layer) is DynamicSlidingWindowLayer and not layer.record_past:
             layer.cumulative_length += 1
             if layer.cumulative_length >= layer.sliding_window:
-                layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
+                layer.keys, layer.values = caches.drop_oldest(layer.keys), caches.drop_oldest(layer.values)
     caches.count_token([layer for layer in layers if not isinstance(layer, DynamicLayer)])
