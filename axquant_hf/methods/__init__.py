@@ -1,9 +1,11 @@
 """Ways of choosing codes, scales and biases on a grid."""
 
+from .distill import DISTILL
 from .gptq import GPTQ
 from .job import Cost, Job, Method, Piece
 from .rtn import RTN
+from .signround import SIGNROUND
 
-METHODS: dict[str, Method] = {"rtn": RTN, "gptq": GPTQ}
+METHODS: dict[str, Method] = {"rtn": RTN, "gptq": GPTQ, "signround": SIGNROUND, "distill": DISTILL}
 
 __all__ = ["METHODS", "Cost", "Job", "Method", "Piece"]

@@ -62,6 +62,10 @@ def watching(watchers: Iterable[tuple[nn.Module, Callable[..., None]]], before: 
         yield
 
 
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
 def first(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 

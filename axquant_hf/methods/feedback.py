@@ -171,5 +171,5 @@ def _cells(grid: Grid) -> tuple[np.ndarray, np.float32, np.float32]:
     low, high = grid.level(torch.tensor([0.0, grid.top])).tolist()
     step = (high - low) / grid.top
     centres = low + step * ((torch.arange(32 * (grid.top + 1)) + 0.5) / 32 - 0.5)
-    table = grid.level(grid.encode(centres, torch.ones(1), torch.zeros(1)))
+    table = grid.level(grid.nearest(centres))
     return table.numpy(), np.float32(low - step / 2), np.float32(32 / step)

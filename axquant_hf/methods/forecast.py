@@ -15,6 +15,10 @@ _SECONDS_PER_WEIGHT = 2.5e-7  # of error feedback, on one thread
 _FLOPS = {"cuda": 1e14, "mps": 3e12}  # guesses; the CPU's rates below are measured
 
 
+def batch_tokens(device: torch.device) -> int:
+    return 2**11 if device.type == "cpu" else 2**14
+
+
 @dataclass
 class Forecast:
     job: Job
@@ -72,11 +76,20 @@ class Forecast:
         """Seconds for `tokens` to go forward through all blocks. Going back takes about as long again."""
         return self._seconds(2 * tokens * sum(self._calls(site) * prod(site.shape[-2:]) for site in self.sites))
 
+    def elementwise(self, passes: int) -> float:
+        """Seconds to go over every weight of the blocks so many times."""
+        return self._seconds(100 * passes * sum(site.parameters for site in self.sites))
+
+    def graph(self, tokens: int) -> int:
+        """Bytes that autograd keeps for one block."""
+        copies = max(map(self._calls, self.sites), default=1)
+        return tokens * self.itemsize * ((16 + 2 * copies) * self.hidden + 5 * copies * self.widest)
+
     def survey(self) -> Cost:
         tokens = min(self.count, SURVEYED_ROWS) * self.length
         spooled = len(self.job.source.anatomy.blocks) * tokens * self.hidden * self.itemsize
         findings = 2 * 640 * sum(site.shape[-2] for site in self.sites)
-        graph = 16 * self.length * self.widest * 4
+        graph = self.graph(self.length)
         return Cost(self.passes(6 * tokens / self.job.ranks.count), self.resident + graph, spooled + findings)
 
     def walk(self, seconds: float, memory: int) -> Cost:

@@ -190,12 +190,16 @@ def run(job: Job) -> Iterator[Piece]:
     yield from walk(blocks, lambda step: _quantize_block(survey(), step), partial(_quantize_outside, job, survey))
 
 
-def shape(job: Job) -> tuple[int, int]:
+def default_shape(job: Job) -> tuple[int, int]:
     """A Hessian settles once it has seen some twenty tokens for each of its columns."""
     forecast = Forecast(job, 0, 0)
     length = min(1024, 1 << (forecast.widest - 1).bit_length())
     tokens = 20 * forecast.widest * max(1, forecast.sparsity / 4)  # experts get by with fewer, as they share a prior
-    return calibration.shape(job, min(128, 8 * max(1, round(tokens / length / 8))), length)
+    return min(128, 8 * max(1, round(tokens / length / 8))), length
+
+
+def shape(job: Job) -> tuple[int, int]:
+    return calibration.shape(job, *default_shape(job))
 
 
 def cost(job: Job) -> Cost:

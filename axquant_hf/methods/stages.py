@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..planning import Site
-from .blocks import Blocks, blank_tail, first, watching
+from .blocks import Blocks, blank_tail, first, is_norm, watching
 
 
 @dataclass
@@ -45,7 +45,7 @@ def find_stages(blocks: Blocks, path: str, weights: dict[str, Tensor]) -> list[S
 
     def on_child(child: nn.Module, args: Any, output: Any) -> None:
         returned[child] = output
-        if "norm" in type(child).__name__.lower():
+        if is_norm(child):
             stream.append((child, args[0]))
 
     watchers = [(blocks.module(site.path), partial(on_site, site)) for site in sites]

@@ -23,7 +23,7 @@ from .forecast import SURVEYED_ROWS
 from .moments import Moments, positions
 
 _LARGEST_BLOCK = 640  # outputs whose errors answer one another
-_LOGITS_AT_ONCE = 2**22
+_LOGITS_AT_ONCE = 2**23
 _OCTAVES = 32
 
 
@@ -63,7 +63,7 @@ class Survey:
         return hessian
 
     def outputs(self, path: str) -> Tensor | None:
-        """The diagonal blocks of a module's output Hessian, shrunk toward its diagonal since few tokens made it."""
+        """The diagonal blocks of a module's or block's output Hessian, shrunk toward its diagonal since few tokens made it."""
         if path not in self.findings:
             return None
         blocks = self.findings[path]["outputs"].to(self.device).float()
@@ -84,16 +84,15 @@ def _octave(positions: Tensor) -> Tensor:
 class _Tally:
     """Sums over one module's output gradients, and if asked over its inputs, weighted by those."""
 
-    def __init__(self, site: Site, device: torch.device, with_inputs: bool) -> None:
-        outputs = site.shape[-2]
+    def __init__(self, outputs: int, device: torch.device, inputs: int = 0) -> None:
         size = max(size for size in range(1, _LARGEST_BLOCK + 1) if outputs % size == 0)
         self.blocks = torch.zeros(outputs // size, size, size, device=device)
         self.octaves = torch.zeros(2, _OCTAVES, device=device)
-        self.inputs = Moments.zeros(1, site.in_features, device) if with_inputs else None
+        self.inputs = Moments.zeros(1, inputs, device) if inputs else None
 
     def add(self, x: Tensor, ids: Tensor, gradient: Tensor) -> None:
-        gradient, at = gradient.flatten(0, -2).nan_to_num(0, 0, 0), positions(x, ids)
-        power = gradient.float().square().sum(1)
+        gradient = gradient.flatten(0, -2).nan_to_num(0, 0, 0)
+        at, power = positions(gradient, ids), gradient.float().square().sum(1)
         # A few tokens have most of the gradient. Evening them out gives a far steadier estimate of its directions.
         even = gradient * power.clamp_min(1e-30).pow(-0.35)[:, None].to(gradient.dtype)
         for block, part in zip(self.blocks, even.split(self.blocks.shape[1], 1), strict=True):
@@ -138,7 +137,6 @@ def _through_head(
 ) -> tuple[Survey, list[Tensor]]:
     job, head = blocks.job, Moments.zeros(1, blocks.model.get_output_embeddings().weight.shape[1], blocks.device)
     gradients: list[Tensor] = []
-    step = max(1, _LOGITS_AT_ONCE // blocks.model.config.get_text_config().vocab_size)
     curvature = torch.zeros(1, device=job.device)
     for index, last, batch in zip(own, hidden, batches, strict=True):
         generator = torch.Generator().manual_seed(job.settings.seed + index)
@@ -146,7 +144,7 @@ def _through_head(
             final = blocks.leave(last.requires_grad_(), batch)[0]
         head.add(0, final, final.new_ones(len(final), dtype=torch.float32), positions(final, batch.ids) == 0)
         pieces = []
-        for rows in final.detach().split(step):
+        for rows in final.detach().split(rows_of_logits(blocks)):
             with torch.enable_grad():
                 logits = logits_of(blocks.model, rows.requires_grad_())
             p = logits.float().softmax(1).nan_to_num_()
@@ -154,6 +152,10 @@ def _through_head(
             pieces += torch.autograd.grad(logits, rows, _probe(p, generator).to(logits.dtype))
         gradients += torch.autograd.grad(final, last, torch.cat(pieces))
     return Survey(Spool(job.scratch), job.device, head.summed(job.ranks), job.ranks.sum(curvature)), gradients
+
+
+def rows_of_logits(blocks: Blocks) -> int:
+    return max(1, _LOGITS_AT_ONCE // blocks.model.config.get_text_config().vocab_size)
 
 
 def _probe(p: Tensor, generator: torch.Generator) -> Tensor:
@@ -175,19 +177,24 @@ def _through_block(
     """From the gradients at a block's output to those at its input."""
     weights, ranks = blocks.working(blocks.read(path)), blocks.job.ranks
     tallies = {
-        site: _Tally(site, blocks.device, bool(observer)) for site in blocks.sites(path) if site.role != "router"
+        site: _Tally(site.shape[-2], blocks.device, site.in_features if observer else 0)
+        for site in blocks.sites(path)
+        if site.role != "router"
     }
 
     def watch(tally: _Tally, args: Any, output: Tensor) -> None:
         if output.requires_grad:
             output.register_hook(partial(tally.add, args[0].detach().flatten(0, -2), batches[0].ids))
 
+    whole = _Tally(hidden.shape[-1], blocks.device)
     earlier: list[Tensor] = []
     with watching((blocks.module(site.path), partial(watch, tally)) for site, tally in tallies.items()):
         for x, batch, gradient in zip(hidden, batches, gradients, strict=True):
+            whole.add(x.flatten(0, -2), batch.ids, gradient)
             with torch.enable_grad():
                 x = x.to(blocks.device).detach().requires_grad_()
                 earlier += torch.autograd.grad(blocks.run(path, weights, x, batch), x, gradient)
+    whole.store(survey, path, ranks.sum)
     for site, tally in tallies.items():
         tally.store(survey, site.path, ranks.sum)
         if observer and tally.inputs:

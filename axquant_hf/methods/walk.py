@@ -5,7 +5,7 @@ so that each block can make up for those before it. The streams are all that a r
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..packed import Weight
 from ..resources import available_memory
 from .blocks import Batch, Blocks
-from .forecast import Forecast
+from .forecast import Forecast, batch_tokens
 from .job import Job, Piece
 from .rtn import Distortion
 
@@ -48,8 +48,14 @@ Streams = tuple[list[Tensor], list[Tensor]]  # clean, noisy
 def batches_of(job: Job, rows: Tensor, size: int | None = None) -> tuple[Tensor, ...]:
     """This rank's share of `rows`, in batches. By default there are at least two, of a size that suits the device."""
     own = rows[job.ranks.share(len(rows))]
-    tokens = 2**11 if job.device.type == "cpu" else 2**14
-    return own.split(size or max(1, min(len(own) // 2, tokens // job.rows.shape[1])))
+    return own.split(size or max(1, min(len(own) // 2, batch_tokens(job.device) // job.rows.shape[1])))
+
+
+def shuffled(batches: int, steps: int, seed: int) -> list[int]:
+    """A batch for each step, from passes in a new order each."""
+    generator = torch.Generator().manual_seed(seed)
+    passes = (torch.randperm(batches, generator=generator).tolist() for _ in range(0, steps, batches))
+    return [index for each in passes for index in each][:steps]
 
 
 def storage(job: Job) -> torch.device:
@@ -80,7 +86,8 @@ def walk(
             blocks.install(piece.weights)
             noisy = blocks.enter_all([batch.ids for batch in batches], place)[0]
         if unit == "stem" or unit in blocks.paths[:-1]:
-            piece.state = {key: job.ranks.join(torch.cat(s)) for key, s in zip(_STREAMS, (clean, noisy), strict=True)}
+            streams = zip(_STREAMS, (clean, noisy), strict=True)
+            piece = replace(piece, state={key: job.ranks.join(torch.cat(stream)) for key, stream in streams})
         yield piece
 
 

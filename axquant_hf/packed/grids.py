@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,7 @@ class Grid(ABC):
     bits: int
     group_size: int
     dtype: torch.dtype = torch.float16  # of the stored scales
+    shifts: ClassVar[bool] = True  # whether a group's range can move as well as stretch
 
     @property
     def top(self) -> int:
@@ -55,7 +57,11 @@ class Grid(ABC):
 
     def encode(self, values: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
         """The nearest codes, as floats."""
-        return (values - biases).div_(scales).round_().clamp_(0, self.top)
+        return self.nearest((values - biases).div_(scales))
+
+    def nearest(self, levels: Tensor) -> Tensor:
+        """The codes of the levels nearest to `levels`, which may be overwritten."""
+        return levels.round_().clamp_(0, self.top)
 
     def level(self, codes: Tensor) -> Tensor:
         return codes
@@ -188,6 +194,8 @@ class ZeroPointGrid(Grid):
 class SymmetricGrid(ZeroPointGrid):
     """The zero point is `2**(bits - 1)`. The scale's sign turns the longer side toward the largest weight."""
 
+    shifts = False
+
     def zero_points(self, scales: Tensor, biases: Tensor) -> Tensor:
         return torch.full_like(scales, 2 ** (self.bits - 1))
 
@@ -201,6 +209,8 @@ class SymmetricGrid(ZeroPointGrid):
 
 class PolarGrid(Grid):
     """A norm times Lloyd-Max levels, after a Hadamard rotation of the group: PolarQuant."""
+
+    shifts = False
 
     @property
     def rotation(self) -> int:
@@ -218,9 +228,9 @@ class PolarGrid(Grid):
         """Divided by the root of the block size, so that a scale is the block's L2 norm, as in the files."""
         return _polar_tables(self.bits, self.group_size, device)[0]
 
-    def encode(self, values: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
-        edges = _polar_tables(self.bits, self.group_size, values.device)[1]
-        return torch.bucketize((values / scales).contiguous(), edges, out_int32=True).float()
+    def nearest(self, levels: Tensor) -> Tensor:
+        edges = _polar_tables(self.bits, self.group_size, levels.device)[1]
+        return torch.bucketize(levels.contiguous(), edges, out_int32=True).float()
 
     def level(self, codes: Tensor) -> Tensor:
         return self.levels(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
