@@ -44,7 +44,7 @@ class Result(BaseModel, frozen=True, allow_inf_nan=False, str_max_length=1000):
     schema_version: Literal["axquant-bot.result.v1"] = "axquant-bot.result.v1"
     repo: RepoId
     commit: Commit | None = None
-    base: RepoId
+    base: Annotated[str, Field(pattern=rf"^({hub.REPO_ID}|[^./\\:][^/\\:]*)$")]  # or a local folder's name
     base_commit: Commit | None = None
     recipe: str
     format: str
@@ -62,7 +62,7 @@ class Result(BaseModel, frozen=True, allow_inf_nan=False, str_max_length=1000):
     tokens_per_second: NonNegativeFloat | None = None
     peak_memory_bytes: NonNegativeFloat | None = None
     device: str | None = None
-    install: Annotated[str, Field(pattern=r"^[\w\[\],@+:/.~ -]+$")] | None = None  # it goes into a shell command
+    install: Annotated[str, Field(pattern=r"^[\w\[\],@+:/.~ -]+$")]  # it goes into a shell command
 
     @property
     def name(self) -> str:
@@ -113,12 +113,15 @@ class Catalog:
         for record, folder in records:
             with suppress(ValidationError):
                 result = Result.model_validate(record)
-                base = Model(result.base, result.base_commit)
+                base = Model(result.base, result.base_commit, self._local_base(result.base))
                 results[result.repo] = result
                 models |= {base.name: base, result.repo: Model(result.repo, result.commit, folder, base)}
         left_out = len(records) - len(results)
         self.results, self.models = results, models
         self.problem = f"Left out as unreadable or repeated: {left_out} of {len(records)} results." if left_out else ""
+
+    def _local_base(self, name: str) -> Path | None:
+        return self.folder / name if self.folder and "/" not in name and (self.folder / name).is_dir() else None
 
     def _read_index(self) -> list[tuple[Any, Path | None]]:
         index = _parse(hub.read_record(self._repo, "index.json", repo_type="dataset"))

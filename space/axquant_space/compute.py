@@ -7,7 +7,10 @@ starts a pool of its own, and those would fight over the cores.
 import os
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, ParamSpec, TypeVar
+
+from .messages import explain
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,7 +23,11 @@ submit = _thread.submit
 def stream(task: Callable[P, Generator[T]], *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
     """Each step of `task` waits its turn, and runs only when its result is asked for: unread work is never done."""
     if IS_ZERO_GPU:
-        yield from _on_gpu(task, *args, **kwargs)
+        with closing(_on_gpu(task, *args, **kwargs)) as results:
+            for result in results:
+                if isinstance(result, Exception):
+                    raise result
+                yield result
         return
     steps = task(*args, **kwargs)
     try:
@@ -30,8 +37,11 @@ def stream(task: Callable[P, Generator[T]], *args: P.args, **kwargs: P.kwargs) -
         submit(steps.close)
 
 
-def _on_gpu(task: Callable[..., Generator[T]], *args: Any, **kwargs: Any) -> Generator[T]:
-    yield from task(*args, **kwargs)
+def _on_gpu(task: Callable[..., Generator[T]], *args: Any, **kwargs: Any) -> Generator[T | Exception]:
+    try:
+        yield from task(*args, **kwargs)
+    except Exception as error:  # of one that is raised, ZeroGPU passes on only the class's name
+        yield ValueError(explain(error))
 
 
 if IS_ZERO_GPU:

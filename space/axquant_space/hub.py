@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, HfApi, RepoFile, errors
+from huggingface_hub import CommitOperationAdd, HfApi, RepoFile, errors, hf_hub_url
 
 from .messages import logger, size
 
@@ -73,17 +73,13 @@ def list_model(repo: str, revision: str | None = None) -> Listing:
 
 def read_record(repo: str, name: str, revision: str | None = None, repo_type: str | None = None) -> bytes:
     """One small file, of which nothing stays on disk."""
-    api = HfApi(token=False)
+    api, url = HfApi(token=False), hf_hub_url(repo, name, revision=revision, repo_type=repo_type)
     with _reaching(repo):
-        commit = api.repo_info(repo, revision=revision, repo_type=repo_type, timeout=_TIMEOUT).sha
-        tree = api.list_repo_tree(repo, revision=commit, repo_type=repo_type)
-        nbytes = next((each.size for each in tree if isinstance(each, RepoFile) and each.path == name), None)
-    if nbytes is None:
-        raise ValueError(f"{repo} has no {name}.")
-    if nbytes > MAX_RECORD_BYTES:
+        found = api.get_hf_file_metadata(url=url, timeout=_TIMEOUT)
+    if (found.size or 0) > MAX_RECORD_BYTES:
         raise ValueError(f"{name} in {repo} is larger than the limit of {size(MAX_RECORD_BYTES)}.")
     with _reaching(repo), TemporaryDirectory() as folder:
-        path = api.hf_hub_download(repo, name, revision=commit, repo_type=repo_type, local_dir=folder)
+        path = api.hf_hub_download(repo, name, revision=found.commit_hash, repo_type=repo_type, local_dir=folder)
         return Path(path).read_bytes()
 
 
@@ -134,6 +130,8 @@ def _reaching(repo: str) -> Iterator[None]:
         raise ValueError(_gated(repo)) from None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise ValueError(f"The Hub has no public repo {repo}. Check the spelling.") from None
+    except errors.RemoteEntryNotFoundError as error:
+        raise ValueError(f"{repo} has no {Path(error.response.url.path).name}.") from None
     except Exception as error:  # the two supported clients raise the errors of two different HTTP libraries
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         logger.warning("The Hub failed for %s: %s", repo, status or type(error).__name__)

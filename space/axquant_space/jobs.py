@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 PLAN_FILE = "axquant_plan.json"
 SAMPLE = Path(__file__).with_name("sample.txt")
-DEMO_RECIPES = ("affine-4bit", "affine-6bit", "affine-8bit", "affine-5bit", "polar-4bit", "affine-3bit")
+DEMO_RECIPES = ("affine-4bit", "affine-5bit", "affine-8bit", "affine-3bit")
 
 
 def quantize(report: Report, listing: hub.Listing, source: Path, recipe: str, output: Path, minutes: float) -> None:

@@ -20,6 +20,7 @@ class Status:
 
 
 def size(nbytes: float) -> str:
+    """To three figures. The package's own formatter would bring PyTorch with it."""
     unit, name = next(((u, n) for u, n in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if nbytes >= u), (1e3, "kB"))
     return f"{nbytes / unit:.{2 if nbytes < 10 * unit else 1 if nbytes < 100 * unit else 0}f} {name}"
 

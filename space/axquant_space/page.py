@@ -34,6 +34,7 @@ class Page:
             self._quantize.show_plan_on(quantize_tab.select)
             self._connect()
         self.blocks.queue(max_size=MAX_QUEUED)
+        self.blocks.space_id = None  # or Gradio adds the Hub's banner, which loads fonts from another host
 
     def _connect(self) -> None:
         browse, choosers = self._browse, [*self._chat.sides, self._damage.model]

@@ -12,7 +12,7 @@ from . import hub
 from .messages import Status, explain
 
 Report = Callable[[Status], None]
-_TICK = 0.25
+TICK = 0.25  # seconds between two looks at slow work
 
 
 def run(job: Callable[..., None], *args: Any, minutes: float, first: Status) -> Generator[Status]:
@@ -26,7 +26,7 @@ def run(job: Callable[..., None], *args: Any, minutes: float, first: Status) -> 
     try:
         while time.monotonic() < deadline:
             yield status
-            time.sleep(_TICK)
+            time.sleep(TICK)
             while ours.poll():
                 if (status := ours.recv()) is None:
                     return
@@ -45,7 +45,7 @@ def _work(pipe: Connection, job: Callable[..., None], args: tuple[Any, ...]) -> 
     # Chats go first: a core is left to them, and they win any contest for the others.
     os.environ["OMP_NUM_THREADS"] = str(max(1, int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1) - 1))
     if hasattr(os, "nice"):
-        os.nice(10)
+        os.nice(5)
     try:
         job(pipe.send, *args)
         pipe.send(None)

@@ -18,7 +18,9 @@ from .views import TEMPLATES
 MAX_SESSIONS = 500
 # Gradio's own ways to put files on this disk, or to fetch them. The page uses none.
 _CLOSED = ("upload", "deep_link", "process_recording", "file={rest:path}", "proxy={rest:path}")
-_THEME = gr.themes.Base(primary_hue="indigo", neutral_hue="slate", radius_size="lg").set(  # its fonts are local
+# Gradio serves this font itself, and has it whole only in these weights.
+_FONT = (gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "sans-serif")
+_THEME = gr.themes.Base(primary_hue="indigo", neutral_hue="slate", radius_size="lg", font=_FONT).set(
     body_background_fill="*neutral_50",
     body_text_color_subdued="*neutral_500",
     block_background_fill="white",
@@ -56,7 +58,7 @@ def main() -> None:
             css_paths=TEMPLATES / "style.css",
             app_kwargs={"routes": routes(host)},
             state_session_capacity=MAX_SESSIONS,
-            footer_links=["settings"],
+            footer_links=[],
             run_history=False,
             enable_monitoring=False,
             ssr_mode=False,

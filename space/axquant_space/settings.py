@@ -15,7 +15,7 @@ KEPT_MINUTES = 60  # for a visitor's own quantization
 KEPT_BYTES = 16 * GB  # for all of those together
 
 _REQUIREMENTS = Path(__file__).parents[1] / "requirements.txt"
-INSTALL = _REQUIREMENTS.read_text(encoding="utf-8").strip() if _REQUIREMENTS.exists() else None
+INSTALL = _REQUIREMENTS.read_text(encoding="utf-8").strip() if _REQUIREMENTS.exists() else "."
 
 
 class Settings(BaseModel, frozen=True, allow_inf_nan=False):

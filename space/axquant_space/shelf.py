@@ -15,7 +15,7 @@ from .messages import Status
 from .settings import Settings
 
 MAX_MODELS = 12  # each brings a tokenizer and buffers that its files' size does not count
-_TICK = 0.25
+_WAIT_SECONDS = 120  # for room; a request that waits keeps others out of the queue
 
 
 @dataclass
@@ -38,9 +38,12 @@ class Shelf:
     def borrow(self, models: Sequence[Model], loan: ExitStack) -> Generator[Status, None, list[Path]]:
         """The folders of up to two models, which are not evicted until `loan` closes."""
         wanted = {model: self._measure(model) for model in models}
+        deadline = time.monotonic() + _WAIT_SECONDS
         while (slots := self._reserve(wanted)) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError("Other visitors' models fill this host's memory. Try again in a few minutes.")
             yield Status("Waiting for memory that other visitors are using")
-            time.sleep(_TICK)
+            time.sleep(processes.TICK)
         loan.callback(self._release, slots)
         for slot in slots.values():
             yield from self._fill(slot)
@@ -57,6 +60,8 @@ class Shelf:
         if model.folder:
             hub.require_size(model.name, nbytes := processes.folder_bytes(model.folder), limit)
             return _Slot(model.folder, nbytes, None, is_ready=True)
+        if "/" not in model.name:
+            raise ValueError(f"The base model {model.name} is not on the Hub, nor in the folder of results.")
         known = self._slots.get(model)
         listing = known.listing if known and known.listing else hub.list_model(model.name, model.commit)
         listing.require_loadable(limit)
@@ -82,7 +87,7 @@ class Shelf:
 
     def _fill(self, slot: _Slot) -> Iterator[Status]:
         while slot.listing and not slot.is_ready:
-            if not slot.filling.acquire(timeout=_TICK):
+            if not slot.filling.acquire(timeout=processes.TICK):
                 yield Status(f"Downloading {slot.listing.repo}")
                 continue
             try:

@@ -59,7 +59,7 @@ def bits_by_layer(plan: "Plan") -> dict[str, dict[int | None, float]]:
 
 def heat(kl: float) -> float:
     """From 0 at a KL of 0.01 to 1 at 1. The scale is fixed, so that two models' pictures compare."""
-    return round(min(max(math.log10(max(kl, _LEAST_KL)) / 2 + 1, 0), 1), 2)
+    return round((math.log10(min(max(kl, 0.01), 1)) / 2 + 1) ** 2, 2)
 
 
 def _count(number: int) -> str:

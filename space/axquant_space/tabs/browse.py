@@ -15,6 +15,7 @@ from .shared import QUICK, view
 
 ALL = "All"
 MAX_ROWS = 200
+MEMORIES = [("Any", 0), *((f"{gb} GB", gb) for gb in (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512))]
 COLUMNS = {
     "recipe": "Recipe",
     "bytes": "Size",
@@ -39,13 +40,13 @@ class Browse:
         with gr.Row(elem_classes="filters"):
             self._base = gr.Dropdown([ALL], label="Base model", scale=2, min_width=260)
             self._format = gr.Dropdown([ALL], label="Format", min_width=120, filterable=False)
-            self._memory = gr.Number(None, label="Fits in my memory (GB)", placeholder="any", min_width=170)
+            self._memory = gr.Dropdown(MEMORIES, label="Fits in my memory", min_width=150, filterable=False)
         self.board = view(elem_id="board")
         self._view = gr.State(View())
         self.inputs = [self._base, self._format, self._memory, self._view]
         self.outputs = [self.status, self._base, self._format, self.board]
 
-        changes = [self._base.input, self._format.input, self._memory.change]
+        changes = [self._base.input, self._format.input, self._memory.input]
         gr.on(changes, self.show, self.inputs, self.board, trigger_mode="always_last", **QUICK)
         self.board.select(self._click, self.inputs, [self._view, self.board], trigger_mode="always_last", **QUICK)
 
@@ -58,7 +59,7 @@ class Browse:
         status = views.note(ValueError(problem) if problem else host.demo_status)
         return [status, gr.update(choices=bases), gr.update(choices=formats), self.show(*filters)]
 
-    def show(self, base: str, format: str, memory: float | None, view: View) -> str:
+    def show(self, base: str, format: str, memory: int, view: View) -> str:
         rows = sorted(self._matching(base, format, memory), key=attrgetter(view.sort), reverse=view.is_descending)
         chosen = self.chosen(base, format, memory, view)
         return views.render(
@@ -75,11 +76,11 @@ class Browse:
             view=view,
         )
 
-    def chosen(self, base: str, format: str, memory: float | None, view: View) -> Result | None:
+    def chosen(self, base: str, format: str, memory: int, view: View) -> Result | None:
         rows = self._matching(base, format, memory)
         return next((row for row in rows if row.repo == view.clicked), None) or recommend(rows)
 
-    def _matching(self, base: str, format: str, memory: float | None) -> list[Result]:
+    def _matching(self, base: str, format: str, memory: int) -> list[Result]:
         return [
             result
             for result in self._host.catalog.results.values()
@@ -87,7 +88,7 @@ class Browse:
             if not memory or result.memory <= memory * GB
         ]
 
-    def _click(self, base: str, format: str, memory: float | None, view: View, click: gr.EventData) -> tuple[View, str]:
+    def _click(self, base: str, format: str, memory: int, view: View, click: gr.EventData) -> tuple[View, str]:
         if (key := getattr(click, "sort", None)) in COLUMNS:
             view = replace(view, sort=key, is_descending=key == view.sort and not view.is_descending)
         if (repo := getattr(click, "repo", None)) in self._host.catalog.results:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -62,21 +63,23 @@ class Chat:
             send = gr.Button("Send", variant="primary", min_width=80)
             stop, clear = (gr.Button(label, min_width=80) for label in ("Stop", "Clear"))
         with gr.Row(elem_classes="examples"):
-            examples = [gr.Button(example, size="sm") for example in EXAMPLES]
+            for example in (gr.Button(text, size="sm") for text in EXAMPLES):
+                example.click(None, example, message, js="text => text")
         with gr.Accordion("Sampling", open=False), gr.Row():
+            slider = partial(gr.Slider, min_width=240)
             sampling = [
-                gr.Slider(1, MAX_NEW_TOKENS, 128, step=1, label="New tokens"),
-                gr.Slider(0, 2, 0, step=0.05, label="Temperature"),
-                gr.Slider(0.05, 1, 0.9, step=0.05, label="Top-p"),
-                gr.Slider(0, 9999, 0, step=1, label="Seed"),
+                slider(1, MAX_NEW_TOKENS, 128, step=1, label="New tokens"),
+                slider(0, 2, 0, step=0.05, label="Temperature"),
+                slider(0.05, 1, 0.9, step=0.05, label="Top-p"),
+                slider(0, 9999, 0, step=1, label="Seed"),
             ]
         conversation = gr.State(Conversation())
 
         inputs, outputs = [message, *self.sides, *sampling, conversation], [transcript, status]
-        triggers = [message.submit, send.click]
-        for example in examples:
-            triggers.append(example.click(None, example, message, js="text => text").then)
-        reply = gr.on(triggers, self._reply, inputs, [*outputs, message], api_name="chat", **RUNNING)
+        sends = [message.submit, send.click]
+        reply = gr.on(
+            sends, self._reply, inputs, [*outputs, message], show_progress_on=message, api_name="chat", **RUNNING
+        )
         stop.click(self._stop, conversation, outputs, cancels=reply, **AT_ONCE)
         restarts = [clear.click, *(side.change for side in self.sides)]
         gr.on(restarts, self._clear, None, [*outputs, conversation], cancels=reply, **AT_ONCE)

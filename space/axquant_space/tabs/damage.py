@@ -25,7 +25,9 @@ class Damage:
             stop = gr.Button("Stop", min_width=80)
         result, self.bits = view(elem_id="damage"), view(elem_id="bits")
 
-        scoring = score.click(self._score, [self.model, text], result, api_name="damage", **RUNNING)
+        scoring = score.click(
+            self._score, [self.model, text], result, show_progress_on=text, api_name="damage", **RUNNING
+        )
         gr.on([stop.click, self.model.change], lambda: "", None, result, cancels=scoring, **AT_ONCE)
 
     def offer(self, session: str | None, model: Model | None) -> Any:
@@ -34,7 +36,8 @@ class Damage:
         return gr.update(choices=choices, **({"value": model.name} if model else {}))
 
     def show_bits_on(self, *triggers: Any) -> None:
-        gr.on(triggers, self._show_bits, self.model, self.bits, trigger_mode="always_last", **LOOKUP)
+        for trigger in triggers:
+            trigger(self._show_bits, self.model, self.bits, trigger_mode="always_last", **LOOKUP)
 
     def _show_bits(self, name: str | None, request: gr.Request) -> str:
         try:

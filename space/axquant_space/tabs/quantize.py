@@ -29,7 +29,7 @@ class Quantize:
             self._model = gr.Textbox(host.settings.demo_model, label="Model id", max_lines=1, scale=2, min_width=260)
             self._recipe = gr.Dropdown(list(recipes.PLAIN), value=DEFAULT_RECIPE, label="Recipe", filterable=False)
         with gr.Row():
-            show = gr.Button("Show the plan", min_width=130, scale=2)
+            show = gr.Button("Show plan", min_width=110, scale=2)
             run = gr.Button("Quantize", variant="primary", min_width=100, scale=2)
             stop = gr.Button("Stop", min_width=70)
         status, self.made, self._plan = view(elem_id="run-status"), view(elem_id="made"), view(elem_id="plan")
@@ -39,9 +39,7 @@ class Quantize:
         self._inputs = [self._model, self._recipe]
         self.show_plan_on(show.click, self._model.submit, self._recipe.input)
         outputs = [status, self._plan, self.made]
-        self.running = run.click(self._run, self._inputs, outputs, api_name="quantize", **QUANTIZING)
-        queued = views.note(Status("Waiting for your turn: one model is quantized at a time"))
-        run.click(None, None, status, js=f"() => {queued!r}")
+        self.running = run.click(self._run, self._inputs, outputs, show_progress_on=self._model, **QUANTIZING)
         stop.click(lambda: views.note("Stopped."), None, status, cancels=self.running, **AT_ONCE)
 
     def show_plan_on(self, *triggers: Any) -> None:

@@ -12,8 +12,9 @@ from ..views import TEMPLATES
 _UNLISTED: dict[str, Any] = {"api_visibility": "undocumented", "show_progress": "hidden"}
 QUICK = _UNLISTED | {"concurrency_id": "quick", "concurrency_limit": 8}
 LOOKUP = _UNLISTED | {"concurrency_id": "lookup", "concurrency_limit": 4}
-RUNNING = _UNLISTED | {"concurrency_id": "running", "concurrency_limit": MAX_RUNNING}
-QUANTIZING = _UNLISTED | {"concurrency_id": "quantizing", "concurrency_limit": 1}
+_LONG = _UNLISTED | {"show_progress": "minimal"}  # which shows a visitor's place in the queue
+RUNNING = _LONG | {"concurrency_id": "running", "concurrency_limit": MAX_RUNNING}
+QUANTIZING = _LONG | {"concurrency_id": "quantizing", "concurrency_limit": 1}
 AT_ONCE = _UNLISTED | {"queue": False}  # works even when the queue is full
 
 _CLICKS = (TEMPLATES / "clicks.js").read_text(encoding="utf-8")

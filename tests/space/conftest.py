@@ -1,0 +1,159 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from loopback_hub import LoopbackHub
+
+from axquant_hf import AXQuantConfig, quantize
+
+SPACE = Path(__file__).resolve().parents[2] / "space"
+PATIENCE = 300  # seconds; only a failing test waits this long
+
+
+@pytest.fixture(scope="session")
+def record():
+    """`record(repo, **changes)` is a result as the bot writes it, with made-up figures."""
+
+    def make(repo, **changes):
+        return {
+            "schema_version": "axquant-bot.result.v1",
+            "repo": repo,
+            "base": "acme/tiny",
+            "recipe": repo.partition("-")[2],
+            "format": "affine",
+            "method": "rtn",
+            "license": "mit",
+            "parameters": 10**9,
+            "bits_per_weight": 4.5,
+            "bytes": 6 * 10**8,
+            "base_bytes": 2 * 10**9,
+            "perplexity": 11.0,
+            "base_perplexity": 10.0,
+            "kl": 0.1,
+            "top1": 0.8,
+            "protocol": "Made up for a test.",
+            "tokens_per_second": 12.5,
+            "peak_memory_bytes": 10**9,
+            "device": "a test",
+            "install": "axquant-hf @ git+https://example.org/a/b@" + "0" * 40,
+            "versions": {},
+            **changes,
+        }
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def packed(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packed") / "model"
+    quantize(tiny("llama"), folder, AXQuantConfig(bits=4, overrides={"attention": 8, "embedding": 4}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stocked_hub(tiny, packed, record):
+    """A base model, a quantization of it, and an index that lists two more."""
+    with LoopbackHub() as hub:
+        base = hub.add("acme/tiny", tiny("llama"), {"README.md": "---\nlicense: mit\n---\n"})
+        ours = hub.add("operator/tiny-q4", packed)
+        hub.add("acme/gated", tiny("llama"), gated="manual")
+        hub.add("operator/secret", tiny("llama"), private=True)
+        big = {"format": "polar", "base": "acme/big", "parameters": 10**10, "bytes": 5 * 10**9, "kl": 0.04}
+        markup = "<img src=x onerror=alert(1)> ${1+1} {{value}} @children"
+        results = [
+            record("operator/tiny-q4", commit=ours.sha, base_commit=base.sha),
+            record("operator/tiny-q8", base_commit=base.sha, bytes=11 * 10**8, kl=0.001),
+            record("operator/big-q5", **big, peak_memory_bytes=7 * 10**9, protocol=markup),
+        ]
+        index = {"schema_version": "axquant-bot.index.v1", "results": results}
+        hub.add("operator/axquant-index", {"index.json": json.dumps(index)}, kind="dataset")
+        yield hub
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    scratch: Path  # its temporary folder
+
+
+@pytest.fixture(scope="session")
+def serve(tmp_path_factory):
+    """`with serve(**variables) as server` runs `python space/app.py`."""
+
+    @contextmanager
+    def start(app=SPACE / "app.py", cwd=None, **variables):
+        scratch = tmp_path_factory.mktemp("server")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        env = {**os.environ, "GRADIO_SERVER_PORT": str(port), "TMPDIR": str(scratch), **variables}
+        with subprocess.Popen([sys.executable, app], env=env, cwd=cwd) as process:
+            try:
+                wait_until(lambda: process.poll() is not None or _is_listening(port))
+                assert process.poll() is None
+                yield Server(f"http://127.0.0.1:{port}", process, scratch)
+            finally:
+                process.terminate()
+        assert not list(scratch.glob("axquant-space-*"))
+
+    return start
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture(name="wait_until")
+def _wait_until():
+    return wait_until
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        pytest.skip("needs chromium on PATH")
+    playwright.expect.set_options(timeout=1000 * PATIENCE)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser):
+    """`visit(server)` is a new visitor's page. The test fails if a script throws, or anything comes from outside."""
+    faults = []
+
+    def refuse(route):
+        faults.append(route.request.url)
+        route.abort()
+
+    with ExitStack() as contexts:
+
+        def open_page(server, cookies=(), **options):
+            context = contexts.enter_context(browser.new_context(**options))
+            context.set_default_timeout(1000 * PATIENCE)
+            context.add_cookies(list(cookies))
+            context.route(lambda url: not url.startswith(server.url), refuse)
+            page = context.new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            page.goto(server.url)
+            return page
+
+        yield open_page
+    assert not faults
