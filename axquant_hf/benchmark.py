@@ -12,7 +12,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from .checkpoint import Repository
@@ -84,13 +83,13 @@ def generation_times(
     ids = torch.randint(model.config.get_text_config().vocab_size, shape, generator=generator).to(model.device)
     marks = [_now(model.device)]
 
-    def mark(input_ids: Tensor, scores: Tensor) -> Tensor:
-        if len(marks) == 1:
-            marks.append(_now(model.device))
-        return scores
+    def mark(*_: Any) -> None:
+        marks.append(_now(model.device))
+        hook.remove()  # the tokens that are timed run as any user's do
 
     greedy = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "max_new_tokens": new_tokens}
-    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[mark], **greedy, **options)
+    with model.register_forward_hook(mark) as hook:
+        model.generate(ids, attention_mask=torch.ones_like(ids), **greedy, **options)
     return marks[1] - marks[0], _now(model.device) - marks[1]
 
 

@@ -41,7 +41,8 @@ def history(repository: Repository, format: Format) -> Plan:
 
 def _checked(plan: Plan) -> Plan:
     """Loading needs none of these fields, but a later save must not fail on them."""
-    for part in (plan, *plan.modules):
+    parts: list[Plan | ModulePlan] = [plan, *plan.modules]
+    for part in parts:
         for each in fields(part):
             kind: Any = get_origin(each.type) if isinstance(each.type, GenericAlias) else each.type
             if not isinstance(value := getattr(part, each.name), kind):

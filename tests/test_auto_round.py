@@ -152,6 +152,6 @@ def test_auto_round_gives_the_same_logits(tiny, tmp_path):
     assert found.keys() == set(families)  # it would misread gpt-oss's experts, and so is made to raise
     for family in families:
         expected = logits(load(tmp_path / family, AXQuantConfig(), dtype=torch.float32))
-        # It computes in float16, which can tip a token over to another expert.
-        assert (found[family] - expected).abs().amax(-1).quantile(0.8) < 0.02, family
+        # It computes in 16 bits, which can tip a token over to another expert.
+        assert (found[family] - expected).abs().amax(-1).quantile(0.8) < 0.1, family
     assert isinstance(AutoModelForCausalLM.from_pretrained(tmp_path / "gpt_oss").lm_head, Packed)

@@ -113,7 +113,7 @@ def _read_matrix(strategy: Strategy, parts: Parts) -> PackedWeight:
     counts = [count for _, _, count in layout]
     codes = words.split([bits * size * count // 32 for bits, size, count in layout], -1)
     pieces = zip(codes, scales.split(counts, -1), biases.split(counts, -1), layout, strict=True)
-    bands = tuple(Band(*tensors, None, bits, size) for *tensors, (bits, size, _) in pieces)
+    bands = tuple(Band(own, steps, offsets, None, bits, size) for own, steps, offsets, (bits, size, _) in pieces)
     columns, experts = sum(band.width for band in bands), words.shape[:-2]
     order = _transform("q_perm", order, torch.arange(columns), experts)
     scale = _transform("channel_scale", scale, torch.ones(columns), experts)

@@ -128,18 +128,19 @@ def _read_matrix(record: dict[str, Any], has_tables: bool, parts: Parts) -> Pack
         block = _whole("block_size", layer.get("block_size", record.get("block_size")))
         in_features = _whole("in_features", layer.get("in_features"))
     norms = parts.read("norms", STATISTIC_DTYPES, None, None)
+    rows, blocks = norms.shape
     leaf = next((leaf for leaf in _TABLES if leaf in parts), None)
     if leaf is None and has_tables:
         raise ValueError("its table of centroids is missing, though other modules have theirs")
     table = None if leaf is None else parts.read(leaf, STATISTIC_DTYPES, None).float()
     if "packed" in parts:
-        codes, bits = _flat_codes(parts, *norms.shape)
+        codes, bits = _flat_codes(parts, rows, blocks)
     else:
         bits = _table_bits(table) if table is not None else bits or 5
-        codes = _row_codes(parts, *norms.shape, block, bits)
+        codes = _row_codes(parts, rows, blocks, block, bits)
     if not 2 <= bits <= 8 or int(codes.max()) >= 2**bits:
         raise ValueError(f"its codes reach {int(codes.max())}, which does not fit a table of {bits} bits")
-    block = codes.shape[1] // norms.shape[1]
+    block = codes.shape[1] // blocks
     table = unconverged_centroids(bits) if table is None else table
     if not (table.diff() > 0).all():
         raise ValueError("its centroids are not ascending numbers")

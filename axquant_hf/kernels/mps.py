@@ -1,6 +1,7 @@
 """MLX's quantized products for Apple silicon, on memory that PyTorch and MLX share through DLPack."""
 
 from math import gcd
+from typing import Any
 
 import mlx.core as mx
 import torch
@@ -16,7 +17,7 @@ def supports(band: Band) -> bool:
     return band.levels is None and band.bits != 7 and band.group_size % 32 == 0
 
 
-def to_mlx(*tensors: Tensor | None) -> list[mx.array | None]:
+def to_mlx(*tensors: Tensor | None) -> list[Any]:
     """Views of the tensors, after one wait for PyTorch to finish them. Nothing else orders the two queues."""
     whole = [t if t is None else t.detach().contiguous() for t in tensors]
     whole = [t.clone() if t is not None and t.storage_offset() else t for t in whole]
@@ -37,11 +38,11 @@ def to_torch(device: torch.device, *arrays: mx.array) -> list[Tensor]:
 def product(x: mx.array, arrays: list, bits: int, group_size: int, experts: mx.array | None) -> mx.array:
     """`x` `[tokens, width]` times a band, whose codes, scales and biases are `arrays`."""
     codes, scales, biases = arrays
-    statistics = scales, mx.zeros_like(scales) if biases is None else biases
+    statistics = [scales, mx.zeros_like(scales) if biases is None else biases]
     group = gcd(group_size, 128)
     if group < group_size:
-        statistics = tuple(mx.repeat(statistic, group_size // group, -1) for statistic in statistics)
-    operands = codes.view(mx.uint32), *statistics
+        statistics = [mx.repeat(statistic, group_size // group, -1) for statistic in statistics]
+    operands = codes.view(mx.uint32), statistics[0], statistics[1]
     if experts is None:
         return mx.quantized_matmul(x, *operands, group_size=group, bits=bits).astype(x.dtype)
     order = mx.argsort(experts) if len(experts) >= _SORTED_FROM else None
@@ -59,5 +60,6 @@ def product(x: mx.array, arrays: list, bits: int, group_size: int, experts: mx.a
 
 
 def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
+    # These names outlive the evaluation, so MLX never takes one of PyTorch's buffers for a result.
     inputs, routes, *arrays = to_mlx(x, experts, band.codes, band.scales, band.biases)
     return to_torch(x.device, product(inputs, arrays, band.bits, band.group_size, routes))[0]

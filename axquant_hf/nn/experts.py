@@ -73,8 +73,16 @@ class Experts(nn.Module):
     act_fn: Any
     _apply_gate: Any
     _apply_post_expert_norm: Any
+    shortcut: Any = None  # takes the module and `forward`'s arguments, and gives the result, or None to step aside
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if self.shortcut is not None and not torch.compiler.is_compiling():
+            result = self.shortcut(self, hidden_states, top_k_index, top_k_weights)
+            if result is not None:
+                return result
+        return self.through_stacks(hidden_states, top_k_index, top_k_weights)
+
+    def through_stacks(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         tokens, top_k = top_k_index.shape
         x, experts = hidden_states.repeat_interleave(top_k, 0), top_k_index.flatten()
         if self.has_gate:

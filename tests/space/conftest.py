@@ -54,7 +54,7 @@ def record():
 @pytest.fixture(scope="session")
 def packed(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed") / "model"
-    quantize(tiny("llama"), folder, AXQuantConfig(bits=4, overrides={"attention": 8, "embedding": 4}))
+    quantize(tiny("llama"), folder, AXQuantConfig(bits=4, overrides={"attention": 8, "embedding": 4, "head": 4}))
     return folder
 
 

@@ -13,11 +13,12 @@ from .matrices import Matrix, sort_slots
 from .program import Program
 
 NAME = "numba"
-_MANY_TOKENS = 96  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
+MANY_TOKENS = 96  # for one matrix; from here, decoding it for PyTorch's dense product is quicker
 _FEW_TOKENS = 8
 _DECODED_AT_ONCE = 2**22  # weights; they stay in cache until they are used
 _WORTH_THREADS = 2**18  # multiplications
-_NATIVE_BFLOAT16 = not FEATURES.isdisjoint({"avx512bf16", "amx-bf16"})
+HAS_MATRIX_UNITS = "amx-bf16" in FEATURES
+_NATIVE_BFLOAT16 = "avx512bf16" in FEATURES
 
 
 def supports(band: Band) -> bool:
@@ -30,8 +31,8 @@ def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
         raise ValueError(f"Cannot multiply {list(x.shape)} by codes of shape {list(band.codes.shape)}")
     if not tokens or not matrix.rows:
         return x.new_empty(tokens, matrix.rows)
-    count = 1 if experts is None else _check_experts(experts, tokens, band.codes.shape[0])
-    if tokens >= _MANY_TOKENS * count or x.dtype not in KINDS:
+    count = 1 if experts is None else check_experts(experts, tokens, band.codes.shape[0])
+    if tokens >= MANY_TOKENS * count or x.dtype not in KINDS:
         if experts is None:
             return _dense(x, band)
         return by_expert(x, experts, lambda rows, expert: _dense(rows, band.map_rows(itemgetter(expert))))
@@ -71,7 +72,7 @@ def _run(program: Program, work: int) -> None:
     program.run(torch.get_num_threads() if work >= _WORTH_THREADS else 1)
 
 
-def _check_experts(experts: Tensor, tokens: int, count: int) -> int:
+def check_experts(experts: Tensor, tokens: int, count: int) -> int:
     if experts.shape != (tokens,):
         raise ValueError(f"{tokens} tokens need as many experts, not {list(experts.shape)}")
     low, high = (int(extreme) for extreme in torch.aminmax(experts))

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from .compiler import kernel
-from .emit import FLOAT32, I32, LANES, Emitter, Value, constant, item_size
+from .emit import FLOAT32, LANES, Emitter, Value, item_size
 from .vectors import (
     Vector,
     exp,
@@ -67,7 +68,7 @@ def append(head_dim: int, kind: int) -> Callable[..., None]:
 
 @instruction
 def _scores(typing: Any, query: Any, keys: Any, kind: Any) -> Any:
-    """The query times as many keys as there are lanes. Summing them together takes a third of the shuffles."""
+    """The query times as many keys as there are lanes."""
     size, key_kind = query.lanes, literal(kind)
 
     def emit(e: Emitter, query: Value, keys: Value, _: Value) -> Value:
@@ -77,13 +78,22 @@ def _scores(typing: Any, query: Any, keys: Any, kind: Any) -> Any:
             for part in (range(start, start + LANES) for start in range(0, size, LANES)):
                 lanes = [min(lane, size) for lane in part]
                 sums[i] = e.fma(e.shuffle(query, lanes), e.shuffle(key, lanes), sums[i])
-        halves = [constant(I32, range(odd, 2 * LANES, 2)) for odd in (0, 1)]
-        while len(sums) > 1:
-            pairs = zip(sums[::2], sums[1::2], strict=True)
-            sums = [e.fadd(*(e.shuffle_vector(a, b, half) for half in halves)) for a, b in pairs]
-        return sums[0]
+        return e.totals(sums)
 
     return Vector(LANES), emit
+
+
+@register_jitable
+def _position(view: Any, head: int, heads: int, sharing: int) -> int:
+    """Where the keys and values of a query head start."""
+    return head // heads * view[BATCH_STRIDE] + head % heads // sharing * view[HEAD_STRIDE]
+
+
+@register_jitable
+def _fetch(keys: int, values: int, start: int, size: int) -> None:
+    for line in range(start, start + size, 64):
+        prefetch(keys + line)
+        prefetch(values + line)
 
 
 @kernel
@@ -109,22 +119,29 @@ def attend(head_dim: int, kind: int) -> Callable[..., None]:
     ) -> None:
         view, first, last = int64s(address), task * span, min((task + 1) * span, count)
         keys, values, length = view[KEYS], view[VALUES], view[LENGTH]
+        oldest = max(0, length - window) if window else 0
         for head in range(first, last):
+            if head == first or head % sharing == 0:
+                at = _position(view, head, heads, sharing) + oldest * head_dim
+                _fetch(keys, values, at * size, min(CHUNK, length - oldest) * head_dim * size)
             sink = item(sinks, head % heads, sinks_kind) if sinks else np.float32(-np.inf)
             store(states, head * STATE_SIZE + CHUNK, FLOAT32, sink)
             store(states, head * STATE_SIZE + CHUNK + 1, FLOAT32, 1 if sinks else 0)
             store(out, head * head_dim, FLOAT32, zeros(head_dim))
-        for start in range(max(0, length - window) if window else 0, length, CHUNK):
+        for start in range(oldest, length, CHUNK):
             positions = min(CHUNK, length - start)
             for head in range(first, last):
                 row, state = head // heads, states + 4 * head * STATE_SIZE
-                at = row * view[BATCH_STRIDE] + head % heads // sharing * view[HEAD_STRIDE] + start * head_dim
+                at = _position(view, head, heads, sharing) + start * head_dim
                 masked, mask = view[MASK] != 0, int64s(view[MASK] + 8 * (row * view[MASK_STRIDE] + start))
                 query = load(queries, head * stride, FLOAT32, head_dim) * real(scaling)
                 if head == first or head % sharing == 0:
-                    for line in range(at * size, (at + positions * head_dim) * size, 64):
-                        prefetch(values + line)
-                        prefetch(keys + line + CHUNK * head_dim * size)
+                    _fetch(
+                        keys,
+                        values,
+                        (at + CHUNK * head_dim) * size,
+                        min(CHUNK, length - start - CHUNK) * head_dim * size,
+                    )
                 store(state, 0, FLOAT32, zeros(CHUNK) - np.inf)
                 for i in range(0, positions - positions % LANES, LANES):
                     store(state, i, FLOAT32, _scores(query, keys + (at + i * head_dim) * size, kind))

@@ -85,6 +85,15 @@ class Emitter:
             vector = self.fadd(self.shuffle(vector, range(half)), self.shuffle(vector, range(half, 2 * half)))
         return self.extract_element(vector, I32(0))
 
+    def totals(self, vectors: list[Value]) -> Value:
+        """The sums of a power of two of vectors, in the first lanes of one. Together they take fewer shuffles."""
+        lanes = vectors[0].type.count
+        halves = [constant(I32, range(odd, 2 * lanes, 2)) for odd in (0, 1)]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+            vectors = [self.fadd(*(self.shuffle_vector(a, b, half) for half in halves)) for a, b in pairs]
+        return vectors[0]
+
     def read(self, address: Value, kind: int, lanes: int) -> Value:
         floats = ir.VectorType(F32, lanes)
         if kind == FLOAT32:

@@ -1,13 +1,14 @@
 """Kernels that multiply by a matrix, packed or float, and that decode one."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
 from .compiler import kernel
-from .emit import F32, FLOAT32, I64, LANES, Emitter, Value, item_size
+from .emit import F32, FLOAT32, I32, I64, LANES, Emitter, Value, item_size
 from .unpacking import FLOATS, Coding, Row, arrange_block, dot_pairs, for_blocks, read_table, sums_at
 from .vectors import instruction, int64s
 
@@ -17,8 +18,8 @@ _KEPT = 2**16  # bytes of codes that stay in cache while all tokens pass over th
 _AHEAD = 2**13  # bytes of codes that are asked of memory before they are needed
 
 
-def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], width: Value) -> list[list[Value]]:
-    """The product of each row with each arranged input."""
+def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], width: Value) -> Value:
+    """The product of each row with each arranged input, row by row, in the first lanes of a vector."""
     totals = [[cgutils.alloca_once_value(e.builder, FLOATS(None)) for _ in inputs] for _ in rows]
 
     def accumulate(slots: list[Value], weights: Value, vectors: list[Value]) -> None:
@@ -59,7 +60,7 @@ def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], widt
                 accumulate(slots, biases, [e.read(sums_at(e, x, width, column), FLOAT32, LANES) for x in inputs])
 
     for_blocks(e, coding.depths, width, block)
-    return [[e.total(e.load(slot)) for slot in slots] for slots in totals]
+    return e.totals([e.load(slot) for slots in totals for slot in slots])
 
 
 @instruction
@@ -76,9 +77,9 @@ def _multiply_rows(typing: Any, code: Any, matrix: Any, width: Any, start: Any, 
             # A tile that would pass the last row repeats it instead.
             numbers = [e.intrinsic("smin.i64", I64, e.offset(first, r), last) for r in range(height)]
             rows = [Row(e, coding, addresses, width, number) for number in numbers]
-            for number, results in zip(numbers, _tile(e, coding, rows, inputs, width), strict=True):
-                for out, result in zip(outputs, results, strict=True):
-                    e.store(e.fmul(result, factor), e.pointer(e.offset(out, number, 4), F32))
+            results = e.fmul(_tile(e, coding, rows, inputs, width), e.splat(factor, LANES))
+            for lane, (number, out) in enumerate(product(numbers, outputs)):
+                e.store(e.extract_element(results, I32(lane)), e.pointer(e.offset(out, number, 4), F32))
 
     return types.void, emit
 

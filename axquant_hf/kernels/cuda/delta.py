@@ -29,7 +29,7 @@ def _convolve(
     sequence, channels = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = channels < tl.where(tl.load(record) != 0, CHANNELS, 0)
     window = tl.load(record).to(x.dtype) + (sequence * CHANNELS + channels) * TAPS
-    inputs = ()
+    inputs: tl.tuple = ()
     for tap in tl.static_range(1, TAPS):
         inputs += (load_float(window + tap, live),)
     inputs += (load_float(x + sequence * stride + channels, live),)

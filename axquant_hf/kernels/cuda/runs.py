@@ -34,7 +34,7 @@ def _unstack(tile: tl.tensor) -> tl.tuple:
     """`[a, n]` to `n` vectors `[a]`. This only renames registers."""
     if tile.shape[1] == 2:
         first, second = tl.split(tile)
-        parts = (first, second)
+        parts: tl.tuple = (first, second)
     else:
         even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
         evens, odds = _unstack(even), _unstack(odd)
@@ -62,7 +62,7 @@ def load_each(base: tl.tensor, index: tl.tensor, COUNT: tl.constexpr, VECTOR: tl
     mismatch between two loads costs a trip through shared memory.
     """
     starts = base + tl.max_contiguous(tl.reshape(index, (index.numel,)), 1) * COUNT
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(0, COUNT, VECTOR):
         if VECTOR == 1:
             values = (tl.load(starts + i),)
@@ -133,7 +133,7 @@ def decode_tile(
     words = load_words(codes, runs, rows, WIDTH, BITS)
     scale = load_statistic(scales, runs, rows, WIDTH, GROUP) * 2.0**60
     bias = 0.0 if biases is None else load_statistic(biases, runs, rows, WIDTH, GROUP)
-    weights = ()
+    weights: tl.tuple = ()
     for j in tl.static_range(32):
         value, factor = level(words, table, j, BITS)
         weights += (value * factor * scale + bias,)

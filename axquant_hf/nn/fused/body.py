@@ -3,9 +3,7 @@
 import copy
 import importlib
 import inspect
-import logging
 import threading
-from collections.abc import Callable
 from functools import cache, wraps
 from importlib.util import find_spec
 from typing import Any
@@ -16,12 +14,13 @@ from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from ...kernels import backends, reference
-from .head import FloatHead, is_enabled
+from ..experts import Experts
+from .checks import agrees, guarded, intercepted, is_enabled, observed
+from .shortcuts import ExpertsShortcut, FloatHead
 from .step import Call, Step
 from .structure import FAMILIES, Decoder, recognise
-from .watch import Watch, observed
+from .watch import Watch
 
-logger = logging.getLogger("axquant_hf")
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 _UNDERSTOOD = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict", CACHE}
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -48,10 +47,10 @@ class Fusion:
             if watch is None or not watch.unchanged() or (reread and self._step and recognise(body) != self._decoder):
                 self._watch, self._step, self.verdicts = None, None, {}
                 watch = Watch(body)
-                self._decoder = None if watch.intercepted() else recognise(body)
-                self._watch, self._step = watch, self._decoder and _guarded(_build, self._decoder)
+                self._decoder = None if intercepted(body) else recognise(body)
+                self._watch, self._step = watch, self._decoder and guarded(_build, self._decoder)
             if self._step and (size := (batch - 1).bit_length()) not in self.verdicts:
-                self.verdicts[size] = bool(_guarded(_audition, body, self._decoder, self._step, batch))
+                self.verdicts[size] = bool(guarded(_audition, body, self._decoder, self._step, batch))
             return self._step if self._step and self.verdicts[size] else None
 
 
@@ -101,6 +100,10 @@ def install(model: Any) -> None:
         stock = type(body).__module__.startswith("transformers.models.") and not isinstance(body, Fused)
         if stock and getattr(getattr(body, "config", None), "model_type", None) in FAMILIES:
             body.__class__, body.fusion = _fused_class(type(body)), Fusion()
+            shortcut = ExpertsShortcut(type(body).__module__)
+            for module in body.modules():
+                if isinstance(module, Experts):
+                    module.shortcut = shortcut
 
 
 def uninstall(model: Any) -> None:
@@ -108,6 +111,8 @@ def uninstall(model: Any) -> None:
         head.__class__ = nn.Linear
     for body in [module for module in model.modules() if isinstance(module, Fused)]:
         del body.fusion
+        for module in body.modules():
+            vars(module).pop("shortcut", None)
         body.__class__ = body.plain_class
 
 
@@ -156,14 +161,6 @@ def _first_attention(cache: Any) -> int:
     return next((index for index, layer in enumerate(cache.layers) if hasattr(layer, "keys")), 0)
 
 
-def _guarded(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args)
-    except Exception as failure:  # compilers and drivers fail in their own ways
-        logger.warning("The fused decode step is off, and the model's own code is slower: %s", failure)
-        return None
-
-
 def _build(decoder: Decoder) -> Step | None:
     name = f"{__package__}.{decoder.device.type}"
     if backends.backend_for(decoder.device.type) is reference or find_spec(name) is None:
@@ -182,8 +179,7 @@ def _audition(body: Any, decoder: Decoder, step: Step, batch: int) -> bool:
         copied, positions = copy.deepcopy(cache), torch.full((1, 1), past, device=decoder.device)
         if (hidden := step(Call(last.contiguous(), None, positions, None, cache, past))) is None:
             return False
-        expected = plain(body, input_ids=last, position_ids=positions, return_dict=True, **{CACHE: copied})[0].float()
-        error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(torch.inf).median()
-        if error <= (2e-3 if decoder.dtype == torch.float32 else 0.1):
+        expected = plain(body, input_ids=last, position_ids=positions, return_dict=True, **{CACHE: copied})[0]
+        if agrees(hidden, expected):
             return True
-    raise ArithmeticError(f"its result differs from the plain one by {error:.1%}")
+    raise ArithmeticError("its result differs from the plain one")

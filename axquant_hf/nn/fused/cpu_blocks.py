@@ -7,26 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels import cpu
 from ...kernels.cpu import attention, delta, routing, rows
 from ...kernels.cpu.emit import KINDS, LANES
-from ...kernels.cpu.matrices import Routes, accumulate, project, sort_slots
-from ...kernels.cpu.program import Order, Program
-from .structure import Attention, Decoder, DeltaNet, Mixture, Mlp, Norm, Projection, bias_of, weight_of
+from ...kernels.cpu.matrices import accumulate
+from ...kernels.cpu.program import Order
+from .cpu_layers import Layers, can_project, expect
+from .structure import Attention, Decoder, DeltaNet, Mixture, Mlp, Norm, Projection, weight_of
 
 
 def supports(decoder: Decoder) -> bool:
-    """The kernels take rows of whole vectors."""
     if decoder.dtype not in KINDS:
         return False
     for block in decoder.blocks:
         mixer = block.mixer
         if isinstance(mixer, DeltaNet) and (mixer.key_dim % LANES or mixer.value_dim % LANES):
             return False
-        for weight in map(weight_of, (*_projections(mixer), *_projections(block.mlp))):
-            usable = weight.dtype in KINDS if isinstance(weight, Tensor) else all(map(cpu.supports, weight.bands))
-            if not usable or weight.shape[-1] % LANES:
-                return False
+        if not can_project(*_projections(mixer), *_projections(block.mlp)):
+            return False
     return True
 
 
@@ -43,11 +40,12 @@ def _projections(part: Any) -> Iterator[Projection]:
             yield from filter(None, [part.shared_gate])
 
 
-class Blocks:
+class Blocks(Layers):
     """The program for one batch size. It stops before the attention of each block in `stops`."""
 
     def __init__(self, decoder: Decoder, batch: int, rotary: int, stops: tuple[int, ...], threads: int) -> None:
-        self._program, self._decoder, self._batch, self._threads = Program(), decoder, batch, threads
+        super().__init__(decoder.dtype)
+        self._decoder, self._batch, self._threads = decoder, batch, threads
         self._hidden, self._cos, self._sin = (
             torch.empty(batch, 1, size, dtype=torch.float32, device="cpu")
             for size in (decoder.hidden_size, rotary, rotary)
@@ -83,25 +81,10 @@ class Blocks:
     def run(self, part: int) -> None:
         self._program.run(self._threads, part)
 
-    def _project(self, x: Tensor, *projections: Projection, routes: Routes | None = None) -> list[Tensor]:
-        weights = [weight_of(projection) for projection in projections]
-        results = project(self._program, x, weights, routes, exact=self._decoder.dtype == torch.float32)
-        for projection, weight, result in zip(projections, weights, results, strict=True):
-            _expect(x, x.shape[0], weight.shape[-1])
-            if (bias := bias_of(projection)) is not None:
-                accumulate(self._program, result, _expect(bias, *weight.shape[:-1]), picks=routes and routes.experts)
-        return results
-
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out, weight = self._program.scratch(*x.shape), _expect(norm.module.weight, x.shape[1])
+        out, weight = self._program.scratch(*x.shape), expect(norm.module.weight, x.shape[1])
         self._program.add(rows.rms_norm(KINDS[weight.dtype]), len(x), x, out, x.shape[1], weight, norm.offset, norm.eps)
         return out
-
-    def _mlp(self, x: Tensor, mlp: Mlp, routes: Routes | None = None) -> Tensor:
-        gate, up = self._project(x, mlp.gate, mlp.up, routes=routes)
-        arguments = gate, _expect(up, *gate.shape), gate.shape[1], mlp.slope, mlp.limit, mlp.shift
-        self._program.add(rows.swiglu(), len(gate), *arguments)
-        return self._project(gate, mlp.down, routes=routes)[0]
 
     def _mixture(self, x: Tensor, mixture: Mixture, residual: Tensor, scale: float) -> None:
         program, top_k, count = self._program, mixture.top_k, weight_of(mixture.experts.down).shape[0]
@@ -109,11 +92,10 @@ class Blocks:
             raise ValueError(f"{top_k} of {count} experts")
         logits, *gate = self._project(x, mixture.router, *filter(None, [mixture.shared_gate]))
         experts, weights = program.scratch(len(x) * top_k, dtype=torch.int64), program.scratch(len(x), top_k)
-        arguments = _expect(logits, len(x), count), count, top_k, mixture.renormalize, experts, weights
+        arguments = expect(logits, len(x), count), count, top_k, mixture.renormalize, experts, weights
         program.add(routing.choose(), len(x), *arguments)
-        slots = _expect(self._mlp(x, mixture.experts, sort_slots(program, experts, count)), len(experts), x.shape[1])
-        shared = None if mixture.shared is None else _expect(self._mlp(x, mixture.shared), *x.shape)
-        program.add(routing.mix(), len(x), residual, x.shape[1], scale, slots, weights, top_k, shared, *gate)
+        shared = None if mixture.shared is None else expect(self._mlp(x, mixture.shared), *x.shape)
+        self._add_experts(x, mixture.experts, experts, weights, residual, scale, shared, *gate)
 
     def _attention(self, x: Tensor, mixer: Attention, index: int, stop: bool) -> Tensor:
         program, batch, size, kind = self._program, self._batch, mixer.head_dim, KINDS[self._decoder.dtype]
@@ -125,12 +107,12 @@ class Blocks:
         if stop:
             new = self.new_states[index] = program.scratch(2, batch, mixer.kv_heads, 1, size, dtype=self._decoder.dtype)
             target = array("q", [new[0].data_ptr(), new[1].data_ptr(), *new.stride()[1:3], 1])
-        program.add(attention.append(size, kind), batch, k, _expect(v, *k.shape), mixer.kv_heads, target)
+        program.add(attention.append(size, kind), batch, k, expect(v, *k.shape), mixer.kv_heads, target)
         if stop:
             program.cut()
         count = batch * mixer.heads
         span = min(-(-count // self._threads), mixer.heads)
-        sinks = (None, 0) if mixer.sinks is None else _typed(_expect(mixer.sinks.sinks, mixer.heads))
+        sinks = (None, 0) if mixer.sinks is None else _typed(expect(mixer.sinks.sinks, mixer.heads))
         out = program.scratch(batch, mixer.heads * size)
         program.add(
             attention.attend(size, kind),
@@ -142,9 +124,9 @@ class Blocks:
         return out
 
     def _turn(self, x: Tensor, heads: int, stride: int, size: int, norm: Norm | None) -> None:
-        weight = None if norm is None else _expect(norm.module.weight, size)
+        weight = None if norm is None else expect(norm.module.weight, size)
         code = attention.turn(size, min(size, self._cos.shape[-1]), KINDS[(x if weight is None else weight).dtype])
-        arguments = _expect(x, len(x), heads * stride), heads, stride, self._cos, self._sin
+        arguments = expect(x, len(x), heads * stride), heads, stride, self._cos, self._sin
         self._program.add(code, len(x), *arguments, *(() if norm is None else (weight, norm.offset, norm.eps)))
 
     def _delta_net(self, x: Tensor, mixer: DeltaNet, index: int) -> Tensor:
@@ -153,7 +135,7 @@ class Blocks:
         qkv, z, b, a = inputs if len(inputs) == 4 else (inputs[0], inputs[0], inputs[1], inputs[1])
         sources, columns = _delta_columns(mixer, [each.shape[1] for each in inputs])
         channels, taps, view = len(sources) * LANES, module.conv1d.kernel_size[0], self._views[index]
-        weight, parts = _expect(module.conv1d.weight, channels, 1, taps), -(-self._threads // batch)
+        weight, parts = expect(module.conv1d.weight, channels, 1, taps), -(-self._threads // batch)
         mixed, out = program.scratch(batch, channels), program.scratch(batch, heads * mixer.value_dim)
         code = delta.convolve(taps, KINDS[weight.dtype], KINDS[self._decoder.dtype])
         arguments = parts, qkv, qkv.shape[1], sources, channels, weight, view, mixed
@@ -162,9 +144,9 @@ class Blocks:
             delta.update(mixer.key_dim, mixer.value_dim),
             batch * heads,
             *(mixer.key_heads, heads, mixed, z, z.shape[1], b, a, b.shape[1], columns),
-            *_typed(_expect(module.A_log, heads)),
-            *_typed(_expect(module.dt_bias, heads)),
-            *_typed(_expect(mixer.norm.module.weight, mixer.value_dim)),
+            *_typed(expect(module.A_log, heads)),
+            *_typed(expect(module.dt_bias, heads)),
+            *_typed(expect(mixer.norm.module.weight, mixer.value_dim)),
             *(mixer.norm.eps, view, out),
             order=Order.AFTER,
         )
@@ -179,17 +161,10 @@ def _delta_columns(mixer: DeltaNet, widths: list[int]) -> tuple[Tensor, Tensor]:
         *qkv, z = columns[0].view(mixer.key_heads, -1).split([keys, keys, values, values], 1)
         columns = [torch.cat([part.flatten() for part in qkv]), z, *columns[1].view(mixer.key_heads, -1).chunk(2, 1)]
     sources, z, b, a = (each.flatten() for each in columns)
-    _expect(sources, 2 * mixer.key_heads * mixer.key_dim + mixer.value_heads * mixer.value_dim)
-    heads = _expect(torch.stack([z.view(-1, mixer.value_dim)[:, 0], b, a], 1), mixer.value_heads, 3)
+    expect(sources, 2 * mixer.key_heads * mixer.key_dim + mixer.value_heads * mixer.value_dim)
+    heads = expect(torch.stack([z.view(-1, mixer.value_dim)[:, 0], b, a], 1), mixer.value_heads, 3)
     return sources[::LANES].contiguous(), heads
 
 
 def _typed(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor, KINDS[tensor.dtype]
-
-
-def _expect(tensor: Tensor, *shape: int) -> Tensor:
-    """Kernels take bare addresses, so a model whose parts do not fit must fail here."""
-    if tensor.shape != shape:
-        raise ValueError(f"a tensor has the shape {list(tensor.shape)}, not {list(shape)}")
-    return tensor

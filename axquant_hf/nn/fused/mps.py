@@ -61,7 +61,8 @@ class MlxStep:
         return hidden
 
     def _forward(self, new: Any, cos: Any, sin: Any, mask: Any, *stored: Any) -> list[mx.array]:
-        hidden, updated = new[:, 0] * self._decoder.embedding_scale, []
+        hidden = new[:, 0] * self._decoder.embedding_scale
+        updated: list[mx.array] = []
         for block, *states in zip(self._decoder.blocks, stored[::2], stored[1::2], strict=True):
             x, mixer, mlp = self._norm(hidden, block.mixer_norm), block.mixer, block.mlp
             if isinstance(mixer, Attention):
@@ -168,7 +169,7 @@ def _delta_inputs(projected: list[mx.array], mixer: DeltaNet) -> list[mx.array]:
         return projected
     qkvz, ba = (each.reshape(len(each), mixer.key_heads, -1) for each in projected)
     values = mixer.value_heads // mixer.key_heads * mixer.value_dim
-    parts = [*qkvz.split([mixer.key_dim, 2 * mixer.key_dim, 2 * mixer.key_dim + values], 2), *ba.split(2, 2)]
+    parts = [*qkvz.split((mixer.key_dim, 2 * mixer.key_dim, 2 * mixer.key_dim + values), 2), *ba.split(2, 2)]
     parts = [part.flatten(1) for part in parts]
     return [mx.concatenate(parts[:3], 1), *parts[3:]]
 

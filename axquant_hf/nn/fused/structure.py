@@ -154,13 +154,8 @@ _GENERIC = (nn.Linear, nn.Embedding, nn.Conv1d, nn.ModuleList, nn.SiLU, SiLUActi
 
 
 def recognise(body: Any) -> Decoder | None:
-    """None unless every module is the family's own, and every parameter an ordinary one on one device."""
     family = FAMILIES.get(body.config.model_type)
-    modules = list(body.modules())[1:]
-    if family is None or not all(_is_stock(module, type(body).__module__) for module in modules):
-        return None
-    weight, parameters = body.norm.weight, list(body.parameters())
-    if not all(type(p) is nn.Parameter and p.device == weight.device and p.is_contiguous() for p in parameters):
+    if family is None or not is_stock(body, type(body).__module__):
         return None
     if body.config.hidden_act not in ("silu", "swish") or getattr(body.embed_tokens, "max_norm", None):
         return None
@@ -169,13 +164,22 @@ def recognise(body: Any) -> Decoder | None:
     if [getattr(mixer, "layer_idx", None) for mixer in mixers] != list(range(len(layers))):
         return None
     blocks = tuple(_block(layer, mixer, family) for layer, mixer in zip(layers, mixers, strict=True))
-    embedding, norm = body.embed_tokens, _norm(body.norm, family.norm_offset)
+    weight, embedding, norm = body.norm.weight, body.embed_tokens, _norm(body.norm, family.norm_offset)
     scale = float(getattr(body, "embedding_multiplier", 1))
     rotary = body.rotary_emb, family.half_rotary
     return Decoder(embedding, scale, *rotary, blocks, norm, len(weight), weight.dtype, weight.device)
 
 
-def _is_stock(module: nn.Module, home: str) -> bool:
+def is_stock(parent: nn.Module, home: str) -> bool:
+    """Whether every module below is the family's own, and every parameter an ordinary one, all on one device."""
+    parameters = list(parent.parameters())
+    ordinary = all(
+        type(p) is nn.Parameter and p.device == parameters[0].device and p.is_contiguous() for p in parameters
+    )
+    return ordinary and all(_is_own(module, home) for module in parent.modules() if module is not parent)
+
+
+def _is_own(module: nn.Module, home: str) -> bool:
     if isinstance(module, Experts):
         return type(module).__bases__[-1].__module__ == home
     cls: Any = module.float_class if isinstance(module, Packed) else type(module)
@@ -188,7 +192,7 @@ def _block(layer: Any, mixer: Any, family: Family) -> Block:
         _norm(layer.input_layernorm, family.norm_offset),
         _delta_net(mixer) if hasattr(mixer, "conv1d") else _attention(mixer, family),
         _norm(layer.post_attention_layernorm, family.norm_offset),
-        _mixture(mlp) if hasattr(mlp, "experts") else _mlp(mlp),
+        _mixture(mlp) if hasattr(mlp, "experts") else mlp_of(mlp),
         float(getattr(layer, "residual_multiplier", 1)),
     )
 
@@ -221,7 +225,7 @@ def _delta_net(module: Any) -> DeltaNet:
     return DeltaNet(inputs, module.out_proj, module, _norm(module.norm, 0.0), *sizes)
 
 
-def _mlp(module: Any) -> Mlp:
+def mlp_of(module: Any) -> Mlp:
     clamped = (float(module.alpha), float(module.limit), 1.0) if hasattr(module, "alpha") else ()
     return Mlp(module.gate_proj, module.up_proj, module.down_proj, *clamped)
 
@@ -230,9 +234,9 @@ def _mixture(module: Any) -> Mixture:
     router, shared = getattr(module, "router", None) or module.gate, getattr(module, "shared_expert", None)
     return Mixture(
         router,
-        _mlp(module.experts),
+        mlp_of(module.experts),
         router.top_k,
         bool(getattr(router, "norm_topk_prob", True)),
-        shared and _mlp(shared),
+        shared and mlp_of(shared),
         getattr(module, "shared_expert_gate", None),
     )

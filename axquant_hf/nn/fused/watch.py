@@ -3,9 +3,7 @@
 from itertools import chain, repeat
 from operator import contains, is_, itemgetter
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 
 class Watch:
@@ -36,13 +34,6 @@ class Watch:
             and self._current_state() == self._state
         )
 
-    def intercepted(self) -> bool:
-        """Whether skipping the modules' `forward` would skip anything else: a hook, offloading or dropout."""
-        hooks = [hook for m in self._modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
-        # Transformers leaves its own hooks in place once hidden states have been asked for. They do nothing unasked.
-        foreign = any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
-        return foreign or any(module.training or "forward" in vars(module) for module in self._modules)
-
     def _current_members(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._tables)))  # type: ignore[arg-type]
 
@@ -53,16 +44,3 @@ class Watch:
             *map(contains, self._attributes, repeat("forward")),
             *map(Tensor.data_ptr, self._parameters),
         ]
-
-
-def observed(device: torch.device) -> bool:
-    """Whether something in the process expects to see each operation."""
-    return bool(
-        torch.is_grad_enabled()
-        or torch.is_autocast_enabled(device.type)
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-    )

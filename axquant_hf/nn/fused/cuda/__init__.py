@@ -36,7 +36,7 @@ class GraphedStep:
         layers = stock_cache.layers_of(self._decoder, call)
         if layers is None:
             return None
-        inputs = (call.embeddings if call.ids is None else call.ids, *self._placement(call))
+        inputs: tuple[Any, ...] = (call.embeddings if call.ids is None else call.ids, *self._placement(call))
         mask = None if call.mask is None else call.mask.long().contiguous()
         with self._lock:
             replay = self._replay(inputs)

@@ -23,12 +23,12 @@ def capture(function: Callable[[], Tensor], device: torch.device) -> Callable[[]
         stream.wait_stream(caller)
         with torch.cuda.stream(stream):
             function()  # cuBLAS sets up a workspace for each stream
+            caller.wait_stream(stream)
             _begin(graph, torch.cuda.default_generators[torch.cuda.current_device()])
             try:
                 out = function()
             finally:
                 graph.capture_end()
-        caller.wait_stream(stream)
 
     def replay() -> Tensor:
         graph.replay()

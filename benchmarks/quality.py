@@ -1,0 +1,164 @@
+"""Size against KL divergence, ours beside other quantizers': the table and the plot of docs/quality.md.
+
+python benchmarks/quality.py --calibration VALID.txt --prose TEST.txt [--code CODE.txt] [ROW ...]
+
+Each row's result is kept in quality.json, so rows can be run one at a time; the default is all that it lacks.
+The peers need `pip install auto-round "mlx-lm[cpu]" bitsandbytes hqq matplotlib`.
+"""
+
+import argparse
+import json
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import quality_peers as peers
+import torch
+from transformers import AutoModelForCausalLM
+
+from axquant_hf import AXQuantConfig, Plan, evaluate, plan, quantize
+
+RESULTS, DOCS = Path(__file__).with_suffix(".json"), Path(__file__).parents[1] / "docs"
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+BLOCKS_ONLY = {"group_size": 64, "overrides": {"embedding": 16, "head": 16, "router": 16}}
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    settings: dict[str, Any]  # ours, or for a peer those of ours that give the same size
+    peer: Callable[..., None] | None = None
+    model: str = SMALL
+    size_of: dict[str, Any] = field(default_factory=dict)  # settings whose size becomes `target_bpw`
+
+
+def _zero_point(bits: int) -> dict[str, Any]:
+    return {"format": "auto-round", "bits": bits}
+
+
+_GPTQ, _DISTILL, _POLAR = {"method": "gptq"}, {"method": "distill"}, {"format": "polar"}
+ROWS = {
+    "hqq-4": Row("HQQ", {}, peers.hqq),
+    "bnb-4": Row("bitsandbytes NF4", {}, peers.bitsandbytes),
+    "mlx-4": Row("mlx-lm", {}, peers.mlx_lm),
+    "auto-round-4": Row("auto-round", _zero_point(4), peers.auto_round),
+    "rtn-4": Row("`rtn`, affine", {}),
+    "gptq-4": Row("`gptq`, affine", _GPTQ),
+    "self-4": Row("`gptq`, affine, on the model's own text", _GPTQ | {"calibration": None}),
+    "distill-4": Row("`distill`, affine", _DISTILL),
+    "layer-mix-4": Row("`gptq`, layer-mix", _GPTQ | {"format": "layer-mix"}),
+    "zero-point-4": Row("`gptq`, auto-round format", _GPTQ | _zero_point(4)),
+    "polar-4": Row("`gptq`, polar", _GPTQ | _POLAR),
+    "planned-4": Row("`gptq`, polar, planned", _GPTQ | _POLAR, size_of=_zero_point(4)),
+    "mlx-3": Row("mlx-lm", {"bits": 3}, peers.mlx_lm),
+    "auto-round-3": Row("auto-round", _zero_point(3), peers.auto_round),
+    "zero-point-3": Row("`gptq`, auto-round format", _GPTQ | _zero_point(3)),
+    "planned-3": Row("`gptq`, auto-round format, planned", _GPTQ | _zero_point(3), size_of=_zero_point(3)),
+    "distill-3": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(3), size_of=_zero_point(3)),
+    "auto-round-2": Row("auto-round", _zero_point(2), peers.auto_round),
+    "distill-2": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(2), size_of=_zero_point(2)),
+    "polarquant-5": Row("PolarQuant's own rounding", _POLAR | {"bits": 5}, peers.polarquant),
+    "polar-5": Row("`gptq`, polar", _GPTQ | _POLAR | {"bits": 5}),
+    # The size of auto-round's default file: 4 bits in groups of 128, and the embedding in float.
+    "whole-file": Row("`gptq`, affine, planned with the embedding", _GPTQ | {"overrides": {}, "target_bpw": 6.65}),
+    "360m-mlx-4": Row("mlx-lm", {}, peers.mlx_lm, MEDIUM),
+    "360m-gptq-4": Row("`gptq`, affine", _GPTQ, model=MEDIUM),
+    "granite-mlx-4": Row("mlx-lm", {}, peers.mlx_lm, MIXTURE),
+    "granite-gptq-4": Row("`gptq`, affine", _GPTQ, model=MIXTURE),
+}
+
+
+def produce(row: Row, calibration: Path, folder: Path) -> tuple[Plan, float]:
+    """Write the row's model. Returns its sizes, and the CPU seconds that quantizing took."""
+    settings = BLOCKS_ONLY | {"calibration": calibration} | row.settings
+    if row.size_of:
+        settings["target_bpw"] = plan(row.model, AXQuantConfig(**BLOCKS_ONLY, **row.size_of)).bits_per_weight
+    config, start = AXQuantConfig(**settings), time.process_time()
+    if row.peer is None:
+        return quantize(row.model, folder, config), time.process_time() - start
+    model = AutoModelForCausalLM.from_pretrained(row.model, dtype=torch.float32)
+    row.peer(model, config.bits, calibration)
+    seconds = time.process_time() - start
+    model.save_pretrained(folder)
+    return plan(row.model, config), seconds
+
+
+def measure(row: Row, calibration: Path, texts: dict[str, Path]) -> dict[str, Any]:
+    with TemporaryDirectory() as scratch:
+        sizes, seconds = produce(row, calibration, folder := Path(scratch) / "model")
+        scores = {kind: evaluate(folder, row.model, text) for kind, text in texts.items()}
+    blocks = [module for module in sizes.modules if module.block is not None and module.is_packed]
+    return {
+        "bits": 8 * sum(module.nbytes for module in blocks) / sum(module.parameters for module in blocks),
+        "file": sizes.bits_per_weight,
+        "seconds": seconds,
+        "perplexity": scores["prose"].ppl,
+    } | {kind: score.kl for kind, score in scores.items()}
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    columns = {"bits": ".2f", "file": ".2f", "perplexity": ".2f", "prose": "#.3g", "code": "#.3g", "seconds": ".0f"}
+    lines = ["| Model | Quantizer | Bits, blocks | Bits, file | Perplexity | KL, prose | KL, code | CPU seconds |"]
+    lines.append("|---|---|" + "---:|" * len(columns))
+    for name, row in ROWS.items():
+        if found := results.get(name):
+            cells = [format(found[key], spec) if key in found else "" for key, spec in columns.items()]
+            model = re.sub(r".*/|-instruct", "", row.model, flags=re.IGNORECASE)
+            lines.append("| " + " | ".join([model, row.label + found.get("mark", ""), *cells]) + " |")
+    missing = ", ".join(f"`{name}`" for name in ROWS if name not in results)
+    return "\n".join(lines) + (f"\n\nNot measured: {missing}." if missing else "")
+
+
+def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    series: dict[tuple[bool, str], list[tuple[float, float]]] = {}
+    for name, row in ROWS.items():
+        if name in results and row.model == SMALL and row.settings.get("calibration", True):
+            label = row.label if row.peer else "axquant-hf " + row.settings.get("method", "rtn")
+            series.setdefault((not row.peer, label), []).append((results[name]["bits"], results[name]["prose"]))
+    figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
+    markers = iter("osD^v<>PXh")
+    for (is_ours, label), points in series.items():
+        style = {"marker": next(markers), "markerfacecolor": None if is_ours else "none", "markersize": 7}
+        axes.semilogy(*zip(*points, strict=True), linestyle="", label=label, **style)
+    axes.set(xlabel="Bits per weight of the blocks", ylabel="KL divergence (nats per token)")
+    axes.set_title("SmolLM2-135M-Instruct on WikiText-2: lower and further left is better")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(which="both", alpha=0.25)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def publish(results: dict[str, dict[str, Any]]) -> None:
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    page = (DOCS / "quality.md").read_text("utf-8")
+    (DOCS / "quality.md").write_text(re.sub(r"(?s)(?<=<!-- table -->\n).*(?=\n<!-- end -->)", table(results), page))
+    draw(results, DOCS / "quality.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--prose", type=Path, required=True)
+    parser.add_argument("--code", type=Path)
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"no such row: {', '.join(unknown)}")
+    torch.set_num_threads(1)  # CPU seconds then compare, also on a busy machine
+    texts = {"prose": args.prose} | ({"code": args.code} if args.code else {})
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for name in args.rows or [name for name in ROWS if name not in results]:
+        results[name] = measure(ROWS[name], args.calibration, texts)
+        publish(results)
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main()
