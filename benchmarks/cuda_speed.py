@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -102,6 +103,7 @@ def seconds_each(calls: list[Callable[[], Any]]) -> float:
     if DEVICE.type == "cuda":
         from axquant_hf.nn.fused.cuda.graph import capture
 
+        run()  # compiles and checks the kernel, which a capture may not
         return in_turn(clock, capture(run, DEVICE))[0]
     return in_turn(clock, run)[0]
 
@@ -136,8 +138,9 @@ def _reply_seconds() -> float:
 
 
 def first_reply() -> Iterator[Line]:
-    with spawn.Pool(1, maxtasksperchild=1) as pool:
-        _, seconds = (pool.apply(_reply_seconds) for _ in range(2))  # the first process fills the kernel cache
+    for _ in range(2):  # the first process fills the kernel cache
+        with ProcessPoolExecutor(1, spawn) as pool:
+            seconds = pool.submit(_reply_seconds).result()
     yield "First reply, kernels cached", f"{seconds:.1f} s", "5 s", 5 / seconds, 1
 
 

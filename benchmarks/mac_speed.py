@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from axquant_hf.benchmark import Speed, benchmark
 
 def measure(model: str, **options: Any) -> Speed:
     """In a process of its own, so that each peak of memory is its own too."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(benchmark, (model,), options)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(benchmark, model, **options).result()
 
 
 def cases(model: str, widths: list[int], device: str, **sizes: int) -> Iterator[tuple[str, Speed]]:

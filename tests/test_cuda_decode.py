@@ -7,6 +7,7 @@ import importlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -186,11 +187,54 @@ def test_threads_take_turns_with_their_own_caches(runtime, unchecked, monkeypatc
         pieces = ids[:, : start + 3].split([start, 1, 1, 1], 1)
         return torch.cat([model(input_ids=piece, **{body.CACHE: cache}).logits[:, -1] for piece in pieces])
 
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(1 if runtime.device.type == "mps" else 2) as pool:  # there, two threads crash PyTorch
         results = list(pool.map(decode, (5, 9)))
     with plain():
         assert_near(torch.cat(results), torch.cat([decode(5), decode(9)]), 1e-4)
     assert runtime.taken == 6 and len(runtime.graphs) <= 1
+
+
+@torch.no_grad()
+def check_edited_cache(runtime, model, edit):
+    """`edit(cache)` comes before each of three steps."""
+
+    def decode():
+        cache, (prompt, *tokens) = DynamicCache(config=model.config), IDS[:, :10].split([7, 1, 1, 1], 1)
+        model(input_ids=prompt.to(runtime.device), **{body.CACHE: cache})
+        for token in tokens:
+            edit(cache)
+            yield model(input_ids=token.to(runtime.device), **{body.CACHE: cache}).logits[0]
+        assert cache.get_seq_length() == 10
+
+    with plain():
+        expected = torch.cat(list(decode()))
+    assert_near(torch.cat(list(decode())), expected, 1e-4)
+    assert runtime.taken == 3
+
+
+def test_keys_replaced_without_their_values(runtime, unchecked):
+    def edit(cache):
+        cache.layers[0].keys = cache.layers[0].keys / 2
+
+    check_edited_cache(runtime, runtime.load("llama", changes={"num_hidden_layers": 1}), edit)
+
+
+@pytest.mark.parametrize("runtime", ["mps"], indirect=True)
+def test_sliding_layers_that_record_their_past(runtime, unchecked):
+    def edit(cache):  # as `generate` does on `mps` when it returns the cache
+        cache.activate_past_recording()
+        cache.crop(0)
+
+    check_edited_cache(runtime, runtime.load("gpt_oss", changes={"swiglu_limit": 0.5}), edit)
+
+
+def test_a_capture_has_no_warm_up_and_no_garbage_collection(monkeypatch):
+    pytest.importorskip("triton")
+    graph, cuda, seen = importlib.import_module("axquant_hf.nn.fused.cuda.graph"), MagicMock(), []
+    monkeypatch.setattr(graph, "torch", MagicMock(cuda=cuda))
+    graph.capture(lambda: seen.append((cuda.CUDAGraph().capture_begin.called, gc.isenabled())), "cuda")()
+    assert seen == [(True, False)] and gc.isenabled()
+    assert [call[0] for call in cuda.CUDAGraph().method_calls] == ["capture_begin", "capture_end", "replay"]
 
 
 @cuda_only

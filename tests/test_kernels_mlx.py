@@ -32,6 +32,7 @@ def check(tokens, shape, bits, dtype=F32, **settings):
     assert mps.supports(band)
     out = mps.matmul(x, band, experts)
     assert (out.dtype, out.device) == (dtype, x.device)
+    assert out.untyped_storage().resizable()  # PyTorch's own memory, which is safe to write in place
     assert_near(out, product(x, matrix, experts), TOLERANCE[dtype])
 
 

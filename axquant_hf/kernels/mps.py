@@ -62,4 +62,6 @@ def product(x: mx.array, arrays: list, bits: int, group_size: int, experts: mx.a
 def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
     # These names outlive the evaluation, so MLX never takes one of PyTorch's buffers for a result.
     inputs, routes, *arrays = to_mlx(x, experts, band.codes, band.scales, band.biases)
-    return to_torch(x.device, product(inputs, arrays, band.bits, band.group_size, routes))[0]
+    (out,) = to_torch(x.device, product(inputs, arrays, band.bits, band.group_size, routes))
+    # Metal does not order accesses to MLX's buffers, and PyTorch relies on that when a model writes in place.
+    return out.clone()

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...kernels import mps
 from ...packed import PackedWeight
@@ -44,8 +44,10 @@ class MlxStep:
 
     def __call__(self, call: Call) -> Tensor | None:
         decoder = self._decoder
-        layers = stock_cache.layers_of(decoder, call)
-        if layers is None:
+        layers = stock_cache.layers_of(decoder, call, allow_foreign=True)
+        # On `mps`, a `generate` that returns its cache has sliding layers record their past, and crops them itself.
+        recording = list(filter(stock_cache.is_foreign, layers or ()))
+        if layers is None or any(type(layer) is not DynamicSlidingWindowLayer for layer in recording):
             return None
         new: Any = call.embeddings if call.ids is None else decoder.embedding.forward(call.ids)
         stored = [state for layer in layers for state in _states(layer)]
@@ -57,6 +59,8 @@ class MlxStep:
                 layer.keys, layer.values = first, second
             else:
                 layer.conv_states[0], layer.recurrent_states[0] = first, second
+        for layer in recording:
+            layer.cumulative_length += 1
         stock_cache.finish(layers)
         return hidden
 

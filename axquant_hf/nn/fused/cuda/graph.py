@@ -1,8 +1,10 @@
 """Record a function's launches once, as a CUDA graph, and replay them on new inputs."""
 
+import gc
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -17,13 +19,13 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def capture(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """A callable that repeats the launches of `function`, into the same memory."""
-    with _ONE_CAPTURE_AT_A_TIME, torch.cuda.device(device):
-        graph, stream, caller = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.current_stream()
-        stream.wait_stream(caller)
+    """A callable that repeats the launches of `function`, which must have run before, into the same memory."""
+    with _ONE_CAPTURE_AT_A_TIME, _collector_paused(), torch.cuda.device(device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # Nothing warms up on this stream, so its cuBLAS workspace comes from the graph's own memory. One from
+        # elsewhere would be handed to other tensors, still in use, once `torch.compile` clears the workspaces.
         with torch.cuda.stream(stream):
-            function()  # cuBLAS sets up a workspace for each stream
-            caller.wait_stream(stream)
             _begin(graph, torch.cuda.default_generators[torch.cuda.current_device()])
             try:
                 out = function()
@@ -35,6 +37,18 @@ def capture(function: Callable[[], Tensor], device: torch.device) -> Callable[[]
         return out
 
     return replay
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Destroying a graph, such as a discarded model's, spoils any capture that the thread has under way."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _begin(graph: torch.cuda.CUDAGraph, generator: torch.Generator) -> None:
