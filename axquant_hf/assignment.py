@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from .config import AXQuantConfig
+from .errors import some
 from .formats import FORMATS, Format
 from .packed import Grid, PackedWeight, Weight
 from .planning import FLOAT_BITS, Anatomy, ModulePlan, Plan, Precision, Site, resolve
@@ -22,12 +25,17 @@ class Assignment:
         owners = [site for path, site in anatomy.sites.items() if anatomy.owner(path) == path]
         modules = [self._module(site) for site in owners]
         tensors = anatomy.model.state_dict()
-        others = [tensors[name] for names in anatomy.units().values() for name in names if not anatomy.site_of(name)]
-        nbytes = sum(module.nbytes for module in modules) + sum(tensor.nbytes for tensor in others)
-        listed = list_modules(modules, anatomy)
-        return Plan(
-            source, revision, self.format.name, config.method, listed, anatomy.parameters(), nbytes, config.settings()
-        )
+        others = {n: tensors[n] for names in anatomy.units().values() for n in names if not anatomy.site_of(n)}
+        nbytes = sum(module.nbytes for module in modules) + sum(tensor.nbytes for tensor in others.values())
+        made = source, revision, self.format.name, config.method, list_modules(modules, anatomy)
+        return Plan(*made, anatomy.parameters(), nbytes, config.settings(), notes=self._left_out(others))
+
+    def _left_out(self, others: dict[str, Tensor]) -> tuple[str, ...]:
+        """Some families keep their experts in parameters of their own kind, which no packed module can replace."""
+        matrices = {n: t.numel() for n, t in others.items() if t.squeeze().ndim > 1 and not self.anatomy.is_vision(n)}
+        if (share := sum(matrices.values()) / self.anatomy.parameters()) < 0.05:
+            return ()
+        return (f"{share:.0%} of the weights stay in float, in modules that cannot be packed: {some(matrices, 2)}",)
 
     def _module(self, site: Site) -> ModulePlan:
         note = self.notes.get(site.path, "")
@@ -64,8 +72,7 @@ def describe_modules(weights: Mapping[str, Weight], anatomy: Anatomy) -> list[Mo
             continue
         if isinstance(weight, PackedWeight):
             widest = max(weight.bands, key=lambda band: band.bits)
-            nbytes = sum(tensor.nbytes for tensor in weight.tensors().values())
-            modules.append(_module(site, widest.bits, widest.group_size, nbytes))
+            modules.append(_module(site, widest.bits, widest.group_size, weight.nbytes))
         else:
             modules.append(_module(site, FLOAT_BITS, None, weight.nbytes))
     return modules

@@ -12,16 +12,15 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from .checkpoint import Repository
 from .checkpoint.skeleton import parse_config
-from .config import AXQuantConfig
-from .formats import FLOATS, format_of
 from .kernels import kernel_name
 from .mlx_runtime import generate_in_mlx, load_in_mlx
 from .nn import fused
 from .resources import choose_device
+from .runtime import load_in_transformers, require_context
 
 _SHORT_PROMPT = 8  # tokens before the decode that is timed
 _PROBE_BYTES = 2**29  # more than any cache holds
@@ -62,9 +61,7 @@ def benchmark(
         raise ValueError("mlx-lm is timed at batch 1, on its own device and in the checkpoint's type")
     repository = Repository(model, revision=revision)
     config = parse_config(repository).get_text_config()
-    positions, needed = getattr(config, "max_position_embeddings", None), max(prompt_tokens, _SHORT_PROMPT + new_tokens)
-    if positions and needed > positions:
-        raise ValueError(f"{repository.label} takes at most {positions} tokens, and this run needs {needed}")
+    require_context(config, max(prompt_tokens, _SHORT_PROMPT + new_tokens))
     runtime = _Mlx(repository, config) if mlx else _Transformers(repository, choose_device(device), dtype)
     runtime.times(batch, _SHORT_PROMPT, 3)
     decode = min(runtime.times(batch, _SHORT_PROMPT, new_tokens)[1] for _ in range(repeats)) / (new_tokens - 1)
@@ -157,22 +154,13 @@ def _bandwidth(read: Callable[[], object], nbytes: int) -> float:
 
 class _Transformers:
     def __init__(self, repository: Repository, device: torch.device, dtype: object) -> None:
-        self._device, self._packed = device, format_of(repository) is not FLOATS
-        self._model = AutoModelForCausalLM.from_pretrained(
-            repository.model,
-            dtype=dtype,
-            device_map=device,
-            quantization_config=AXQuantConfig() if self._packed else None,  # or another library may claim its format
-            trust_remote_code=False,
-            use_safetensors=True,
-            **repository.pinned,
-        )
+        self._device, self._model = device, load_in_transformers(repository, device, dtype)
 
     def times(self, batch: int, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
         return generation_times(self._model, batch, prompt_tokens, new_tokens)
 
     def describe(self) -> tuple[str, str, bool]:
-        kernel = kernel_name(self._device) if self._packed else "none (float weights)"
+        kernel = kernel_name(self._device) if getattr(self._model, "is_quantized", False) else "none (float weights)"
         return device_name(self._device), kernel, fused.is_fused(self._model)
 
     def peak_memory(self) -> int:

@@ -13,6 +13,7 @@ from .config import AXQuantConfig
 from .formats import FORMATS
 from .packed import Grid
 from .planning import FLOAT_BITS, Anatomy, Precision, Site, resolve
+from .planning.record import NOMINAL_STATISTICS
 from .planning.solver import solve
 
 # Without measurement: how much a weight of each role counts, beside one of a dense MLP.
@@ -68,7 +69,7 @@ class Budget:
         return losses
 
     def choose(self, losses: Mapping[str, Sequence[float]]) -> list[int]:
-        """An index into each of `menus`. Experts' gate and up projections, one tensor to Transformers, choose as one."""
+        """An index into each of `menus`. Experts' gate and up rows, one tensor to Transformers, choose as one."""
         together = defaultdict(list)
         for path, menu in self.menus.items():
             together[self.anatomy.sites[path].fused_path, tuple(menu)].append(path)
@@ -115,7 +116,7 @@ def _size(anatomy: Anatomy, config: AXQuantConfig, path: str, grid: Grid | None)
         return 8 * site.parameters * anatomy.model.config.dtype.itemsize
     if config.target_bpw:
         return 8 * FORMATS[config.format].packed_bytes(site, grid)
-    return site.parameters * (grid.bits + 10 / grid.group_size)
+    return site.parameters * (grid.bits + NOMINAL_STATISTICS / grid.group_size)
 
 
 def _precision(grid: Grid | None) -> Precision:

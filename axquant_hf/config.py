@@ -13,7 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .errors import reading, require_choice
 from .formats import FORMATS
-from .methods import METHODS
+from .methods import METHODS, calibration
 from .planning import FLOAT_BITS
 from .planning.recipes import read_recipe
 from .planning.rules import parse_override
@@ -60,7 +60,7 @@ class AXQuantConfig(QuantizationConfigMixin):
         if self.group_size is None:
             self.group_size = format.default_group_size
         self._check_types()
-        self.overrides = dict(self.overrides or {})
+        self.overrides = _checked_overrides(self.overrides)
         format.check(self.bits, self.group_size)
         for key, value in self.overrides.items():
             precision = parse_override(key, value, self.bits, self.group_size)
@@ -102,8 +102,6 @@ class AXQuantConfig(QuantizationConfigMixin):
         is_texts = isinstance(self.calibration, list | tuple) and all(isinstance(t, str) for t in self.calibration)
         if not is_texts and not isinstance(self.calibration, str | os.PathLike | None):
             raise ValueError("calibration must be a file, a Hub data set's name or a list of strings")
-        if not isinstance(self.overrides, Mapping | None):
-            raise ValueError(f"overrides must map roles or globs to bits, not {self.overrides!r}")
 
     @classmethod
     def from_recipe(cls, recipe: str | os.PathLike, **changes: Any) -> "AXQuantConfig":
@@ -113,8 +111,9 @@ class AXQuantConfig(QuantizationConfigMixin):
         if changes.get("target_bpw") or changes.get("nominal_bpw"):  # one budget replaces the other
             changes = {"target_bpw": None, "nominal_bpw": None, **changes}
         with reading(os.fspath(recipe)):
+            own = _checked_overrides(settings.get("overrides"))
             # Moved to the end, a repeated key wins as the last match.
-            kept = {key: value for key, value in (settings.get("overrides") or {}).items() if key not in overrides}
+            kept = {key: value for key, value in own.items() if key not in overrides}
             return cls(**{**settings, **changes, "overrides": {**kept, **overrides}})
 
     @classmethod
@@ -133,8 +132,8 @@ class AXQuantConfig(QuantizationConfigMixin):
         """The fields that are set, fit to publish: calibration text is only counted, and a file only named."""
         settings = {name: copy.deepcopy(getattr(self, name)) for name in self.field_names() if name != "calibration"}
         if isinstance(self.calibration, str | os.PathLike):
-            path = Path(self.calibration).expanduser()
-            settings["calibration"] = path.name if os.path.exists(path) else str(self.calibration)[:100]  # noqa: PTH110
+            is_data_set = calibration.is_data_set(self.calibration)
+            settings["calibration"] = self.calibration if is_data_set else Path(self.calibration).name[:100]
         elif self.calibration is not None:
             settings["calibration"] = f"{len(self.calibration)} given texts"
         return {name: value for name, value in settings.items() if value is not None}
@@ -146,3 +145,9 @@ class AXQuantConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         known = {key: value for key, value in config_dict.items() if key != "quant_method"}
         return super().from_dict(known, return_unused_kwargs, **kwargs)
+
+
+def _checked_overrides(given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"overrides must map roles or globs to bits, not {given!r}")
+    return dict(given or {})

@@ -18,6 +18,7 @@ from .opening import open_whole
 from .packed import Grid, PackedWeight, Weight
 from .pipeline import fingerprint, open_workspace, write_extras
 from .planning import FLOAT_BITS, ModulePlan, Plan, Precision, Site
+from .planning.rules import default_bits
 from .progress import Monitor, Progress
 from .resources import choose_device, require_disk
 from .side_files import copy_side_files
@@ -138,13 +139,17 @@ class Conversion:
         if self.target is FLOATS:
             return None, ""
         own = max(weight.bands, key=lambda band: band.bits)
-        is_resized = self.bits not in (None, own.bits)
+        # What is kept wider by default is narrowed no further than that default.
+        asked = self.bits and max(self.bits, min(own.bits, default_bits(site.role, self.bits)))
+        is_resized = asked not in (None, own.bits)
         if self.target is self.origin and not is_resized:
             return weight, ""
-        grid = self.target.grid(site, self._precision(site, own.bits, own.group_size), self.source.dtype, False)
+        grid = self.target.grid(
+            site, self._precision(site, asked or own.bits, own.group_size), self.source.dtype, False
+        )
         if isinstance(grid, str):
             return None, f"stays in float: {grid}"
-        kept = f"{self.bits} bits were asked for" if is_resized else self.target.adopt(weight)
+        kept = f"{asked} bits were asked for" if is_resized else self.target.adopt(weight)
         if not isinstance(kept, str):
             return kept, ""
         if not self.requantize:
@@ -159,13 +164,12 @@ class Conversion:
         widths, sizes = self.target.widths, self.target.group_sizes
         widest = bits if site.role == "router" else widths[-1]
         nearest = min((width for width in widths if width >= bits), default=widest)
-        return Precision(self.bits or nearest, max((size for size in sizes if size <= group_size), default=sizes[0]))
+        return Precision(nearest, max((size for size in sizes if size <= group_size), default=sizes[0]))
 
 
 def _plan(before: Plan, conversion: Conversion, writer: Writer) -> Plan:
     """What the source says of its making holds only for as long as its codes do."""
-    recalled = (module for modules in writer.recall("modules").values() for module in modules)
-    modules = [ModulePlan(**{**module, "shape": tuple(module["shape"])}) for module in recalled]
+    modules = [ModulePlan.from_dict(module) for modules in writer.recall("modules").values() for module in modules]
     plan = replace(before, format=conversion.target.name, modules=(), settings={})
     if writer.recall("accuracy"):
         plan = replace(plan, method="rtn", accuracy={})

@@ -15,6 +15,7 @@ from .checkpoint import Repository, Shards, Source
 from .checkpoint.skeleton import choose_class, parse_config
 from .checkpoint.streaming import fill, runnable, streamed
 from .formats import format_of
+from .kernels.dense import QuickFloats
 from .nn.logits import hidden_states, logits_in_slices
 from .opening import open_as
 from .progress import Monitor, Progress
@@ -72,7 +73,9 @@ def evaluate(
     totals, done = torch.zeros(5, dtype=torch.float64), 0
     monitor.report("Scoring", 0, count)
     while batch := list(islice(rows, max(1, _STREAMED_TOKENS // window) if stream else 1)):
-        totals += _score(reference, candidate, torch.stack(batch).to(device), monitor)
+        texts.require_known(ids := torch.stack(batch), reference.config)
+        with QuickFloats():
+            totals += _score(reference, candidate, ids.to(device), monitor)
         done += len(batch)
         monitor.report("Scoring", done, count)
     tokens = int(totals[4])

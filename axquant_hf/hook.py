@@ -1,4 +1,4 @@
-"""The only changes that this package makes to Transformers: a wrapper each on `from_pretrained` and `save_pretrained`.
+"""The only changes that this package makes to Transformers: wrappers around loading, saving and uploading a model.
 
 Registering a quantizer is not enough. Three of the four formats have no `quant_method`, and their files are not
 laid out as Transformers reads or writes them. Any model that is not ours goes straight to the original method.
@@ -17,10 +17,11 @@ from .config import QUANT_METHOD, AXQuantConfig
 from .formats import Format, packed_format
 from .loading import Request, load
 from .quantizer import AXQuantQuantizer
-from .saving import save
+from .saving import save, upload
 
 _from_pretrained = PreTrainedModel.from_pretrained.__func__
 _save_pretrained = PreTrainedModel.save_pretrained
+_upload_files = PreTrainedModel._upload_modified_files
 
 
 @wraps(_from_pretrained)
@@ -30,7 +31,7 @@ def from_pretrained(cls: type[PreTrainedModel], pretrained_model_name_or_path: A
         return _from_pretrained(cls, name, *args, **kwargs)
     hub = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
     try:
-        adapter, base, adapter_kwargs = maybe_load_adapters(name, hub, **(kwargs.get("adapter_kwargs") or {}))
+        adapter, base, adapter_kwargs = maybe_load_adapters(name, dict(hub), **(kwargs.get("adapter_kwargs") or {}))
         repository = Repository(base, **(hub if base == name else {**hub, "revision": None, "subfolder": None}))
         repository.config  # noqa: B018
     except (OSError, ValueError):
@@ -54,10 +55,18 @@ def from_pretrained(cls: type[PreTrainedModel], pretrained_model_name_or_path: A
 
 @wraps(_save_pretrained)
 def save_pretrained(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    is_ours = isinstance(getattr(self, "hf_quantizer", None), AXQuantQuantizer)
-    # With an adapter attached, Transformers saves the adapter alone.
-    writer = save if is_ours and not getattr(self, "_hf_peft_config_loaded", False) else _save_pretrained
-    return writer(self, *args, **kwargs)
+    return (save if _saves_packed(self) else _save_pretrained)(self, *args, **kwargs)
+
+
+@wraps(_upload_files)
+def upload_files(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    return upload(*args, **kwargs) if _saves_packed(self) else _upload_files(self, *args, **kwargs)
+
+
+def _saves_packed(model: PreTrainedModel) -> bool:
+    """With an adapter attached, Transformers saves the adapter alone."""
+    is_ours = isinstance(getattr(model, "hf_quantizer", None), AXQuantQuantizer)
+    return is_ours and not getattr(model, "_hf_peft_config_loaded", False)
 
 
 def _our_settings(given: Any) -> AXQuantConfig | None:
@@ -80,3 +89,4 @@ def _is_for_another_library(format: Format, repository: Repository, kwargs: dict
 def install() -> None:
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)
     PreTrainedModel.save_pretrained = save_pretrained
+    PreTrainedModel._upload_modified_files = upload_files

@@ -20,7 +20,7 @@ from transformers.utils.logging import tqdm
 from .checkpoint import Repository, Shards, Source
 from .checkpoint.skeleton import check_limits, without_quantization
 from .config import AXQuantConfig
-from .errors import some
+from .errors import reading, some
 from .formats import FLOATS, Format
 from .inspection import history
 from .nn import as_parameters
@@ -82,9 +82,13 @@ def _build(
     # Hub kernels replace whole modules with code that expects float weights.
     kwargs = {"use_kernels": False, **request.kwargs, "config": source.anatomy.model.config, "dtype": source.dtype}
     if kwargs.get("generation_config") is None and request.repository.file("generation_config.json"):
-        kwargs["generation_config"] = GenerationConfig.from_pretrained(request.repository.folder)
+        with reading("generation_config.json"):
+            kwargs["generation_config"] = GenerationConfig.from_pretrained(request.repository.folder)
     layouts = {name.removesuffix(".weight"): w.to("meta") for name, w in weights.items() if isinstance(w, PackedWeight)}
-    settings.__dict__["blueprint"] = Blueprint(layouts, plan)
+    holds_more = request.format is None or any(map(_OPTIONAL.search, source.extras))
+    settings.__dict__["blueprint"] = Blueprint(
+        layouts, plan, request.repository.folder.resolve() if holds_more else None
+    )
     scratch = None
     if _may_spill(kwargs.get("device_map")):
         # Transformers offloads a state dict by writing it out, and then looks for a tied weight under both names.

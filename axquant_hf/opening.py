@@ -7,6 +7,7 @@ from .checkpoint import Repository, Shards, Source
 from .checkpoint.skeleton import build_skeleton, choose_class, parse_config, parse_dtype
 from .errors import reading
 from .formats import Format
+from .planning.sites import is_vision_name
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -33,7 +34,7 @@ def open_as(
 def open_whole(format: Format, shards: Shards, dtype: object = None) -> Source:
     """Open with the class that holds all that the files have, a vision tower included."""
     config = parse_config(shards.repository)
-    has_tower = any("visual" in name or "vision_" in name for name in shards)
+    has_tower = "vision_config" in shards.repository.config and any(map(is_vision_name, shards))
     dtype = model_dtype(dtype, config, shards)
     return open_as(*choose_class(config, with_vision=has_tower), format, shards, dtype)
 

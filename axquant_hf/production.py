@@ -37,6 +37,10 @@ def check_calibration(anatomy: Anatomy, config: AXQuantConfig, device: torch.dev
         calibration.check(config.calibration)
         if config.calibration is None:
             sampling.require_room(anatomy, device)
+    elif config.calibration is not None:
+        raise ValueError(
+            f"The {config.method} method uses no calibration text. Choose a method that does, such as gptq."
+        )
 
 
 def forecast_plan(anatomy: Anatomy, config: AXQuantConfig, repository: Repository) -> Plan:
@@ -44,7 +48,7 @@ def forecast_plan(anatomy: Anatomy, config: AXQuantConfig, repository: Repositor
     budget = Budget.of(anatomy, config) if config.has_budget else None
     precisions = budget.precisions(budget.choose(budget.prior())) if budget else None
     plan = assign(anatomy, config, precisions).plan(repository.label, repository.commit, config)
-    return replace(plan, notes=(_GUESSED,)) if budget else plan
+    return replace(plan, notes=(*plan.notes, _GUESSED)) if budget else plan
 
 
 @dataclass
@@ -63,6 +67,7 @@ class Production:
         production = cls(config, Job(source, {}, config, device, monitor), budget)
         production._assign(budget.precisions(budget.choose(budget.prior())) if budget else None)
         _report_exceptions(production.plan)
+        _report_unused(config)
         return production
 
     @property
@@ -151,3 +156,12 @@ def _report_exceptions(plan: Plan) -> None:
             by_note[module.note].append(module.path)
     for note, paths in by_note.items():
         logger.warning("%s: %s", some(paths, 2), note)
+    for note in plan.notes:
+        logger.warning("%s", note)
+
+
+def _report_unused(config: AXQuantConfig) -> None:
+    """Not an error, since a recipe brings its method's options along when the method is changed."""
+    options = {name for method in METHODS.values() for name in method.options}
+    if unused := sorted(name for name in options - {*METHODS[config.method].options} if getattr(config, name)):
+        logger.warning("The %s method has no use for %s", config.method, some(unused))

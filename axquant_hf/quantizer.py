@@ -1,6 +1,7 @@
 """The `HfQuantizer`: it gives a new model the packed modules into which Transformers then loads the weights."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ class Blueprint:
 
     layouts: dict[str, PackedWeight]  # by module path, on the meta device
     plan: Plan
+    fuller_source: Path | None  # the folder that the model came from, if it holds weights that the model does not
 
 
 @register_quantizer(QUANT_METHOD)
@@ -28,7 +30,7 @@ class AXQuantQuantizer(HfQuantizer):
         blueprint: Blueprint | None = quantization_config.__dict__.pop("blueprint", None)
         if blueprint is None:
             raise ValueError("AXQuantConfig needs a model folder or Hub id with safetensors weights")
-        self.layouts, self.plan = blueprint.layouts, blueprint.plan
+        self.layouts, self.plan, self.fuller_source = blueprint.layouts, blueprint.plan, blueprint.fuller_source
         self.pre_quantized = True  # the weights are packed before Transformers sees them
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:

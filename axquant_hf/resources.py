@@ -11,7 +11,9 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
     if device is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=device).device
+        probe = torch.zeros(1, device=device)
+        probe.item()  # the meta device holds no values
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"The device {str(device)!r} is not available: {str(error).splitlines()[0]}") from error
 

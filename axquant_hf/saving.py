@@ -5,11 +5,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from accelerate.utils import align_module_device
+from huggingface_hub import HfApi
 from transformers import PreTrainedModel
 
 from .assignment import describe_modules
-from .checkpoint.shards import INDEX_FILE, SIDECARS, UNINDEXED
+from .checkpoint.shards import INDEX_FILE, UNINDEXED
 from .checkpoint.skeleton import build_skeleton
 from .formats import FORMATS
 from .inspection import with_modules
@@ -18,6 +20,12 @@ from .nn import Packed
 from .packed import Weight
 from .planning import Anatomy, ModulePlan
 from .writer import DEFAULT_SHARD_SIZE, Writer, shard_bytes
+
+_CHECKPOINT = [  # the files that a new checkpoint replaces
+    "config.json",
+    *(name for format in FORMATS.values() for name in format.side_files),
+    *(INDEX_FILE, "model.safetensors", "model-*-of-*.safetensors", *UNINDEXED),
+]
 
 
 def save(
@@ -32,11 +40,15 @@ def save(
     **kwargs: Any,
 ) -> None:
     """Files in the folder that belong to no checkpoint, such as a tokenizer, stay as they are."""
-    if variant is not None or (state_dict is not None and state_dict.keys() != model.state_dict().keys()):
+    if variant is not None or (state_dict is not None and not _is_own(state_dict, model.state_dict())):
         raise ValueError("A packed model is saved whole, under its format's file names: omit variant and state_dict")
     if not is_main_process:
         return
     folder = Path(save_directory)
+    if folder.resolve() == model.hf_quantizer.fuller_source:
+        raise ValueError(
+            f"Saving to {folder} would delete weights that this model does not hold; choose another folder"
+        )
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
         pieces, staged = Path(scratch, "pieces"), Path(scratch, "staged")
@@ -47,6 +59,26 @@ def save(
     if push_to_hub:
         options = {key: kwargs[key] for key in ("commit_message", "private", "create_pr") if key in kwargs}
         model.push_to_hub(kwargs.get("repo_id", folder.name), token=token, max_shard_size=max_shard_size, **options)
+
+
+def upload(
+    working_dir: str | os.PathLike,
+    repo_id: str,
+    files_timestamps: object,
+    token: str | bool | None = None,
+    **options: Any,
+) -> Any:
+    """The last step of `push_to_hub`. Transformers' own leaves an earlier checkpoint's shards, which would be read."""
+    api, revision = HfApi(token=token), options.get("revision")
+    if revision and not revision.startswith("refs/pr") and not options.get("create_pr"):
+        api.create_branch(repo_id, branch=revision, exist_ok=True)
+    return api.upload_folder(repo_id=repo_id, folder_path=Path(working_dir), delete_patterns=_CHECKPOINT, **options)
+
+
+def _is_own(given: dict[str, Any], own: dict[str, Any]) -> bool:
+    return given.keys() == own.keys() and all(
+        t.is_meta or torch.equal(t, given[n].to(t.device)) for n, t in own.items()
+    )
 
 
 def _write(model: PreTrainedModel, pieces: Path, staged: Path, max_shard_bytes: int) -> None:
@@ -76,10 +108,7 @@ def _weight(model: PreTrainedModel, name: str) -> Weight:
 def _replace_checkpoint(staged: Path, folder: Path) -> None:
     """Without its config the folder is no checkpoint, so old and new files are never read together."""
     new = sorted((path.name for path in staged.iterdir()), key=lambda name: name == "config.json")
-    side_files = [name for format in FORMATS.values() for name in format.side_files]
-    # A vision tower or prediction head that the loaded class left out may have its only copy in a sidecar here.
-    weights = [INDEX_FILE, "model.safetensors", "model-*-of-*.safetensors", *set(UNINDEXED) - set(SIDECARS)]
-    for pattern in ("config.json", *side_files, *weights):
+    for pattern in _CHECKPOINT:
         for path in folder.glob(pattern):
             path.unlink()
     for name in new:

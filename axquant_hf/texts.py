@@ -11,7 +11,7 @@ import pyarrow.parquet
 import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from .checkpoint import Repository
 
@@ -45,11 +45,21 @@ def _wikitext2(token: str | bool | None) -> Iterator[str]:
 
 
 def load_tokenizer(repository: Repository) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(repository.model, trust_remote_code=False, **repository.pinned)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(repository.model, trust_remote_code=False, **repository.pinned)
+    except OSError:
+        raise
+    except Exception as error:  # each tokenizer library has its own errors for a damaged file
+        raise ValueError(f"The tokenizer of {repository.label} cannot be loaded: {error!r}") from error
     # Transformers builds an empty tokenizer, without complaint, for a folder that has none.
     if not tokenizer("a", add_special_tokens=False).input_ids or len(tokenizer) < 16:
         raise ValueError(f"{repository.label} has no tokenizer")
     return tokenizer
+
+
+def require_known(ids: Tensor, config: PreTrainedConfig) -> None:
+    if ids.max() >= (size := config.get_text_config().vocab_size):
+        raise ValueError(f"The tokenizer gives the token {int(ids.max())}, and its model has only {size}")
 
 
 def tokenize(chunks: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:

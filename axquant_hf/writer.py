@@ -10,6 +10,7 @@ from torch import Tensor
 from .checkpoint.assembly import Stored, assemble, save_tensors
 from .checkpoint.repository import read_json, write_json
 from .checkpoint.shards import Header, read_header
+from .errors import reading
 from .formats import FLOATS, Format, Written
 from .methods import Piece
 from .planning import Anatomy, Plan
@@ -20,7 +21,8 @@ _ALWAYS = ""  # the variant of the tensors that go into the files in any case
 
 
 def shard_bytes(size: int | str) -> int:
-    nbytes = parse_size_to_int(size) if isinstance(size, str) else size
+    with reading(f"The shard size {size!r}"):
+        nbytes = int(size) if str(size).isdecimal() or not isinstance(size, str) else parse_size_to_int(size)
     if nbytes <= 0:
         raise ValueError(f"The shard size must be positive, not {size!r}")
     return nbytes

@@ -91,8 +91,9 @@ def batches() -> Iterator[Line]:
 def polar_cache() -> Iterator[Line]:
     model = four_bits(DENSE)
     makers = (lambda: {"past_key_values": axquant_hf.PolarCache(model.config)}, dict)
-    ours, peer = in_turn(lambda make: step_seconds(model, prompt=1024, **make()), *makers, repeats=1)
-    yield "PolarCache after 1024 tokens", f"{1 / ours:.1f} tokens/s", f"plain cache: {1 / peer:.1f}", peer / ours, 0.5
+    for n in (512, 4096):
+        ours, peer = in_turn(lambda make, n=n: step_seconds(model, 1, n, 64, **make()), *makers, repeats=1)
+        yield f"PolarCache after {n} tokens", f"{1 / ours:.1f} tokens/s", f"plain: {1 / peer:.1f}", peer / ours, 0.5
 
 
 _FIRST_REPLY = """

@@ -18,13 +18,14 @@ from typing import Any
 
 import quality_peers as peers
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from axquant_hf import AXQuantConfig, Plan, evaluate, plan, quantize
 
 RESULTS, DOCS = Path(__file__).with_suffix(".json"), Path(__file__).parents[1] / "docs"
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+WINDOWS = {"prose": 16, "code": 4}
 BLOCKS_ONLY = {"group_size": 64, "overrides": {"embedding": 16, "head": 16, "router": 16}}
 
 
@@ -91,14 +92,26 @@ def produce(row: Row, calibration: Path, folder: Path) -> tuple[Plan, float]:
 def measure(row: Row, calibration: Path, texts: dict[str, Path]) -> dict[str, Any]:
     with TemporaryDirectory() as scratch:
         sizes, seconds = produce(row, calibration, folder := Path(scratch) / "model")
-        scores = {kind: evaluate(folder, row.model, text) for kind, text in texts.items()}
+        scores = {kind: evaluate(folder, row.model, text, windows=WINDOWS[kind]) for kind, text in texts.items()}
+        reply = continuation(folder, row.model)
     blocks = [module for module in sizes.modules if module.block is not None and module.is_packed]
     return {
         "bits": 8 * sum(module.nbytes for module in blocks) / sum(module.parameters for module in blocks),
         "file": sizes.bits_per_weight,
         "seconds": seconds,
         "perplexity": scores["prose"].ppl,
+        "reply": reply,
     } | {kind: score.kl for kind, score in scores.items()}
+
+
+def continuation(folder: Path, base: str) -> str:
+    """A greedy reply, to judge by eye whether the model still writes sense."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(base)
+    turn = [{"role": "user", "content": "Why is the sky blue?"}]
+    inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+    return tokenizer.decode(
+        model.generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    )
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
@@ -135,10 +148,15 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def recorded() -> dict[str, dict[str, Any]]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
 def publish(results: dict[str, dict[str, Any]]) -> None:
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    page = (DOCS / "quality.md").read_text("utf-8")
-    (DOCS / "quality.md").write_text(re.sub(r"(?s)(?<=<!-- table -->\n).*(?=\n<!-- end -->)", table(results), page))
+    page = DOCS / "quality.md"
+    text = re.sub(r"(?s)(?<=<!-- table -->\n).*(?=\n<!-- end -->)", table(results), page.read_text("utf-8"))
+    page.write_text(text, "utf-8")
     draw(results, DOCS / "quality.png")
 
 
@@ -153,11 +171,10 @@ def main() -> None:
         parser.error(f"no such row: {', '.join(unknown)}")
     torch.set_num_threads(1)  # CPU seconds then compare, also on a busy machine
     texts = {"prose": args.prose} | ({"code": args.code} if args.code else {})
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for name in args.rows or [name for name in ROWS if name not in results]:
-        results[name] = measure(ROWS[name], args.calibration, texts)
-        publish(results)
-    print(table(results))
+    for name in args.rows or [name for name in ROWS if name not in recorded()]:
+        found = measure(ROWS[name], args.calibration, texts)
+        publish(recorded() | {name: found})  # read anew, since other rows may be running beside this one
+    print(table(recorded()))
 
 
 if __name__ == "__main__":

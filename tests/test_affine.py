@@ -46,7 +46,7 @@ def test_round_trip(tiny, tmp_path, family):
     assert_same_tensors(tmp_path / "first", tmp_path / "streamed")
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gemma3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_mlx_lm_gives_the_same_logits(tiny, tmp_path, family):
     quantize(tiny(family), tmp_path / "out", AXQuantConfig(bits=4, overrides={"*.0.*[cn]_proj": 16, "*.1.*proj": 3}))
     ours = logits(load(tmp_path / "out", dtype=torch.float32))
@@ -131,6 +131,18 @@ def test_another_mode_is_refused(checkpoint):
     (checkpoint / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=f"{Q}.*mxfp4"):
         load(checkpoint)
+
+
+def test_rotary_settings_for_each_kind_of_layer_reach_mlx_lm(tiny, tmp_path):
+    rope = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    }
+    source = tiny("gemma3", rope_parameters=rope, layer_types=["sliding_attention", "full_attention"], sliding_window=8)
+    quantize(source, out := tmp_path / "out", AXQuantConfig(bits=8))
+    ours = logits(load(out, dtype=torch.float32))
+    torch.testing.assert_close(ours, mlx_logits(out), atol=1e-3, rtol=0)
+    assert (ours - logits(load(source, dtype=torch.float32))).abs().max() < 0.15
 
 
 def test_a_stale_index_is_passed_over(shared, tmp_path):

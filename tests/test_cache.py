@@ -5,6 +5,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from axquant_hf import AXQuantConfig, PolarCache
+from axquant_hf.kernels import cpu, reference
 
 
 def filled(bits, size, steps, batch=2, heads=4, exact_tokens=16):
@@ -93,6 +94,15 @@ def test_beams_and_padded_batches(tiny, family):
     cache = PolarCache(model.config, 4, exact_tokens=4)
     assert model.generate(ids, past_key_values=cache, **options).shape == (2, 54)
     assert cache.layers[-1].coded[0].codes.shape[:3] == (6, 2, 44)
+
+
+@pytest.mark.parametrize(
+    ("bits", "size", "dtype"), [(2, 32, torch.float16), (3, 64, torch.bfloat16), (4, 256, torch.float32)]
+)
+def test_the_cpu_kernel_restores_the_history_as_pytorch_does(bits, size, dtype):
+    layer = filled(bits, size, steps=3, heads=3)[0]
+    band, exact = layer.coded[0], layer.keys.to(dtype)
+    torch.testing.assert_close(cpu.history(band, exact), reference.history(band, exact))
 
 
 def test_other_widths_are_refused():

@@ -190,3 +190,10 @@ def test_bad_requests(made, tiny, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             convert(model, output, **options)
+
+
+def test_requantizing_keeps_routers_and_the_vocabulary_wide(tiny, tmp_path):
+    quantize(tiny("qwen3_5_moe"), tmp_path / "four")
+    done = convert(tmp_path / "four", tmp_path / "two", "affine", requantize=True, bits=2)
+    widths = {(module.role, module.bits) for module in done.modules if module.role in ("router", "head", "expert")}
+    assert widths == {("router", 8), ("head", 6), ("expert", 2)}

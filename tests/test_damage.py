@@ -30,10 +30,7 @@ FOREIGN = [
     "layer-mix/qwen2-two-band",
 ]
 ODD_VALUES = ["text", [], {}, [1], {"a": 1}, -3, 0.5, 2**40, 10**400, float("nan")]
-SCALES = ("scales", "biases", "norms", "zeros", "ct_scaled", "channel_scale")
 INDICES = ("q_perm", "g_idx", "q_groups", "__meta")
-# A checkpoint without one of these is a valid one, of another model.
-OPTIONAL = ("q_perm", "channel_scale")
 SLOW_PATTERN = "(.*)*" * 12 + "!"
 
 
@@ -96,10 +93,9 @@ def damage_tensor(folder, rng):
         "scalar": lambda: tensor.flatten()[0],
         "boolean": lambda: tensor != 0,
         "double precision": tensor.double,
+        "dropped": lambda: None,
     }
-    if not name.endswith(OPTIONAL):
-        changes["dropped"] = lambda: None
-    if name.endswith(SCALES) and tensor.is_floating_point():
+    if tensor.is_floating_point():
         changes["NaN"] = lambda: _with_one(tensor, rng.choice([torch.nan, torch.inf]), rng)
     if name.endswith(INDICES):
         changes["out of range"] = lambda: _with_one(tensor, rng.choice([-1, 30000]), rng)
@@ -164,12 +160,21 @@ def copy(checkpoint, request, tmp_path):
 @pytest.mark.parametrize("format", OURS)
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("vocab_size", 2**50), ("hidden_size", 2**24), ("num_hidden_layers", 10**9), ("num_local_experts", 2**16)],
+    [
+        ("vocab_size", 2**50),
+        ("hidden_size", 2**24),
+        ("num_hidden_layers", 10**9),
+        ("num_local_experts", 2**16),
+        ("num_experts_per_tok", 99),
+        ("partial_rotary_factor", 1e11),
+    ],
 )
 def test_a_size_of_terabytes_is_refused(copy, format, key, value):
     folder = copy(format)
     edit_json(folder / "config.json", lambda config: config.update({key: value}))
-    with pytest.raises(ValueError, match=r"above the limit|expected \[|input features|expert 2 is missing"):
+    with pytest.raises(
+        ValueError, match=r"above the limit|expected \[|input features|expert 2 is missing|are 2 experts"
+    ):
         open_capped(folder)
 
 

@@ -63,3 +63,20 @@ def test_wikitext2_is_its_lines_without_the_blank_ones(hub, tiny, tmp_path):
     quantize(tiny("llama"), tmp_path / "out")
     models = (tmp_path / "out", tiny("llama"))
     assert evaluate(*models, "wikitext2", window=64) == evaluate(*models, tmp_path / "text", window=64)
+
+
+def test_a_second_push_replaces_the_first_checkpoint(hub, tiny):
+    name = f"{USER}/packed"
+    hub.add(name, {"tokenizer.json": "{}"})
+    for config, size in [(AXQuantConfig(format="polar"), "1GB"), (AXQuantConfig(bits=3), "100KB")]:
+        model = load(tiny("llama"), config)
+        model.push_to_hub(name, max_shard_size=size)
+    files = hub.repo(name).files
+    assert "tokenizer.json" in files and not {"model.safetensors", "polar_config.json"} & files.keys()
+    assert torch.equal(logits(load(name)), logits(model))
+
+
+@pytest.mark.parametrize("file", ["polar_config.json", "quant_strategy.json"])
+def test_a_stray_record_claims_no_float_model_on_the_hub(hub, tiny, file):
+    hub.add("acme/plain", tiny("llama"), {file: "{}"})
+    assert plan("acme/plain").format == "affine"

@@ -123,7 +123,7 @@ def test_text_and_vision_classes_agree_or_refuse(packed):
     expected = logits(tf.AutoModelForImageTextToText.from_pretrained(wrapped))
     assert torch.equal(logits(load(wrapped)), expected)
     assert torch.equal(logits(tf.Qwen3_5MoeForCausalLM.from_pretrained(wrapped)), expected)
-    with pytest.raises(ValueError, match="lacks model.visual"):
+    with pytest.raises(ValueError, match=r"lacks model.visual"):
         tf.AutoModelForImageTextToText.from_pretrained(text)
 
 
@@ -162,7 +162,7 @@ def test_a_packed_clip_tower_reloads_untouched(tmp_path):
 
 def test_a_class_with_weights_of_its_own_is_refused(packed):
     assert tf.AutoModel.from_pretrained(packed("qwen2"))(IDS).last_hidden_state.isfinite().all()
-    with pytest.raises(ValueError, match="lacks score.weight"):
+    with pytest.raises(ValueError, match=r"lacks score.weight"):
         tf.AutoModelForSequenceClassification.from_pretrained(packed("qwen2"))
 
 
@@ -220,7 +220,8 @@ def test_a_block_on_disk_stays_packed(tiny, tmp_path, format, when):
     places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     source = (tmp_path / "packed", None) if when == "loading" else (tiny("granitemoe"), config)
     model = load(*source, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offload")
-    assert torch.equal(logits(model), logits(resident))
+    # Offloaded experts take the plain path, which rounds to 16 bits more often.
+    torch.testing.assert_close(logits(model), logits(resident), atol=0.03, rtol=0)
     assert all(parameter.is_meta for parameter in model.model.layers[1].parameters())
     on_disk = sum(tensor.nbytes for tensor in tensors(tmp_path / "offload").values())
     on_disk += sum(path.stat().st_size for path in (tmp_path / "offload").glob("*.dat"))  # older Transformers
@@ -249,6 +250,24 @@ def test_saving_over_a_checkpoint_leaves_no_stale_shard(tiny, tmp_path):
     assert torch.equal(logits(load(tmp_path)), logits(model))
     names = {path.name for path in tmp_path.iterdir()}
     assert "tokenizer.json" in names and not [name for name in names if name.startswith(("model-", "polar", "."))]
+
+
+def test_saving_never_destroys_weights_that_the_model_lacks(tiny, tmp_path):
+    source = shutil.copytree(tiny("qwen3_5_vision"), tmp_path / "float")
+    quantize(source, packed := tmp_path / "packed")
+    for folder, config in ((source, AXQuantConfig(bits=4)), (packed, None)):
+        with pytest.raises(ValueError, match="would delete weights"):
+            load(folder, config).save_pretrained(folder)
+    model = load(source, AXQuantConfig(format="polar"))
+    model.save_pretrained(packed)
+    assert not (packed / "vision.safetensors").exists() and torch.equal(logits(load(packed)), logits(model))
+
+
+def test_a_changed_state_dict_is_not_passed_over(packed, tmp_path):
+    model = load(packed("qwen2"))
+    model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    with pytest.raises(ValueError, match="omit variant and state_dict"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict() | {"model.norm.weight": torch.zeros(128)})
 
 
 def test_a_copy_works_and_a_deleted_model_is_freed(packed):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import save_file
-from tiny import tiny_config, tiny_tokenizer
+from tiny import prose, tiny_config, tiny_tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 MB = 2**20
@@ -32,6 +32,16 @@ def peak(work):
 def stream(name):
     return quantize(root / name, root / f"{name}-out", overwrite=True)
 
+def calibrate(name, **settings):
+    text = {"calibration": root / "text", "nsamples": 2, "seqlen": 16, "overrides": {"*.mlp.*": 16}}
+    return quantize(root / name, root / "calibrated", AXQuantConfig(**text, **settings), overwrite=True)
+
+CALIBRATED = {
+    "gptq": dict(method="gptq"),
+    "signround": dict(method="signround", iters=1),
+    "planner": dict(target_bpw=14),
+}
+
 def score(name):
     return evaluate(root / f"{name}-out", root / name, root / "text", window=32, windows=1, stream=True)
 
@@ -45,6 +55,9 @@ found["packed"] = model.get_memory_footprint()
 found["save"] = peak(lambda: model.save_pretrained(root / "saved"))[0]
 del model
 found["quantize 4"], found["eval 4"] = peak(lambda: stream("4"))[0], peak(lambda: score("4"))[0]
+for label, settings in CALIBRATED.items():
+    calibrate("4", **settings)
+    found |= {f"{label} {name}": peak(lambda: calibrate(name, **settings))[0] for name in ("4", "40")}
 resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 128 * 2**20, -1))
 found["quantize 40"], found["eval 40"] = peak(lambda: stream("40"))[0], peak(lambda: score("40"))[0]
 print(json.dumps(found))
@@ -55,7 +68,7 @@ print(json.dumps(found))
 def peaks(tmp_path_factory):
     """Models of 4 and 40 blocks of 7.5 MB. The deep one is streamed under a cap of 128 MB."""
     root = tmp_path_factory.mktemp("memory")
-    (root / "text").write_text("Some words to score. " * 10)
+    (root / "text").write_text(prose(100))
     noise = (0.02 * torch.randn(2**20)).bfloat16()
     for blocks in (4, 40):
         config = tiny_config(
@@ -74,6 +87,8 @@ def peaks(tmp_path_factory):
 
 def test_memory_follows_a_block(peaks):
     assert peaks["quantize 40"] < peaks["quantize 4"] + 16 * MB
+    for label in ("gptq", "signround", "planner"):
+        assert peaks[f"{label} 40"] < peaks[f"{label} 4"] + 80 * MB, label
     assert peaks["eval 40"] < peaks["eval 4"] + 24 * MB
     assert peaks["load"] < peaks["packed"] + 64 * MB  # the float model is 300 MB
     assert peaks["save"] < 24 * MB

@@ -73,3 +73,15 @@ def test_input_gradients_are_those_of_the_decoded_model(tiny, format):
         gradients.append(inputs.grad)
         model = model.dequantize() if model.is_quantized else None
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_named_targets_beside_experts_with_a_float_head_and_a_safe_merge(tiny, tmp_path, use_dora):
+    base = load(tiny("qwen3_5_moe"), AXQuantConfig(overrides={"head": 16}), dtype=torch.float32)
+    targets = {"target_modules": ["q_proj", "gate_proj", "down_proj"], "exclude_modules": r".*\.experts\..*"}
+    config = peft.LoraConfig(r=4, **targets, modules_to_save=["lm_head"], use_dora=use_dora, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, config)
+    losses = train(model, tmp_path)
+    assert losses[-1] < losses[0] - 0.1
+    tuned = logits(model)
+    torch.testing.assert_close(logits(model.merge_and_unload(safe_merge=True)), tuned, atol=1e-3, rtol=0)

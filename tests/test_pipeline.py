@@ -2,11 +2,15 @@
 
 import errno
 import json
+import re
 import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
 import torch
+import transformers as tf
 from safetensors.torch import load_file, save_file
 from tiny import assert_same_tensors, load, logits, tensors, tiny_model
 
@@ -123,12 +127,12 @@ def test_two_runs_never_share_an_output(source, tmp_path):
 
 
 def test_resources_are_checked_first(source, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="needs about .* of memory"):
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match=r"needs about .* of memory"):
         patch.setattr(resources, "available_memory", lambda: 1000)
         quantize(source, tmp_path / "out")
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(OSError, match="needs about .* of disk"):
+    with pytest.raises(OSError, match=r"needs about .* of disk"):
         quantize(source, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
@@ -137,8 +141,47 @@ def test_resources_are_checked_first(source, tmp_path, monkeypatch):
 def test_a_bad_source_tensor_is_named(source, tmp_path, change, message):
     name, stored = "model.layers.3.mlp.up_proj.weight", tensors(source)
     rewrite(source, stored | {name: change(stored[name])})
-    with pytest.raises(ValueError, match=f"{name} {message}"):
+    with pytest.raises(ValueError, match=f"{name}.* {message}"):
         quantize(source, tmp_path / "out")
+
+
+def test_every_shard_of_the_index_counts(source, tmp_path):
+    save_file({"mtp.fc.weight": torch.ones(4, 4)}, source / "model_mtp.safetensors")
+    files = dict.fromkeys(load_file(source / "model.safetensors"), "model.safetensors")
+    index = {"weight_map": files | {"mtp.fc.weight": "model_mtp.safetensors"}}
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    quantize(source, tmp_path / "out")
+    assert "mtp.fc.weight" in tensors(tmp_path / "out")
+    (source / "model_mtp.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"lacks model_mtp\.safetensors"):
+        quantize(source, tmp_path / "again")
+
+
+def test_settings_that_a_method_cannot_use_are_not_passed_over(source, tmp_path, caplog):
+    with pytest.raises(ValueError, match="rtn method uses no calibration"):
+        quantize(source, tmp_path / "out", AXQuantConfig(calibration=["text"]))
+    quantize(source, tmp_path / "out", AXQuantConfig(iters=50))
+    assert "no use for iters" in caplog.text
+    assert AXQuantConfig(calibration="/nowhere/private/text.txt").settings()["calibration"] == "text.txt"
+
+
+def test_experts_that_cannot_be_packed_are_reported(tmp_path):
+    sizes = {"hidden_size": 128, "kv_channels": 32, "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 256}
+    tf.AutoConfig.for_model("jetmoe", **sizes).save_pretrained(tmp_path)
+    assert re.match(r"9\d% of the weights stay in float", plan(tmp_path).notes[0])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")
+def test_a_killed_run_goes_on_in_another_process(source, tmp_path):
+    kill = "lambda p: p.done == 3 and os.kill(os.getpid(), 9)"
+    script = f"import os, sys, axquant_hf; axquant_hf.quantize(*sys.argv[1:], progress={kill})"
+    assert subprocess.run([sys.executable, "-c", script, source, tmp_path / "out"], check=False).returncode == -9
+    assert not (tmp_path / "out").exists()
+    seen = []
+    quantize(source, tmp_path / "out", progress=seen.append)
+    assert "Resuming after model.layers.1" in [progress.stage for progress in seen]
+    quantize(source, tmp_path / "unbroken")
+    assert_same_tensors(tmp_path / "out", tmp_path / "unbroken")
 
 
 def test_side_files_are_copied_and_rtn_needs_no_tokenizer(tmp_path):
@@ -150,13 +193,17 @@ def test_side_files_are_copied_and_rtn_needs_no_tokenizer(tmp_path):
         "LICENSE",
         "merges.txt",
     ]
-    for name in [*names, "README.md", "training_args.bin"]:
+    names += ["tokenizer.model.v3", "COPYING", "model_license.md"]
+    private = ["README.md", "training_args.bin", "trainer_state.json", "args.json", "calibration.txt"]
+    for name in [*names, *private]:
         (source / name).write_text(name)
+    (source / "tokenizer_config.json").write_text('{"name_or_path": "/a/b", "tokenizer_file": "/a/c", "legacy": true}')
     quantize(source, output := tmp_path / "out")
     assert all(
         (output / name).read_bytes() == (source / name).read_bytes() for name in [*names, "generation_config.json"]
     )
-    assert not (output / "README.md").exists() and not (output / "training_args.bin").exists()
+    assert not [name for name in private if (output / name).exists()]
+    assert json.loads((output / "tokenizer_config.json").read_text()) == {"legacy": True}
     index = json.loads((output / "model.safetensors.index.json").read_text())
     assert index["weight_map"] == dict.fromkeys(tensors(output), "model.safetensors")
 

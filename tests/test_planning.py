@@ -180,7 +180,7 @@ def test_named_recipes_fit_any_model(planned, recipe):
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "qwen3_5_moe_vision"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "granitemoe", "qwen3_5_moe_vision"])
 @pytest.mark.parametrize(
     ("format", "record"),
     [
@@ -193,6 +193,17 @@ def test_our_own_records_replay(tiny, tmp_path, family, format, record):
     quantize(tiny(family), tmp_path / "first", AXQuantConfig(format=format, overrides=overrides))
     quantize(tiny(family), tmp_path / "again", AXQuantConfig.from_recipe(tmp_path / "first" / record))
     assert_same_tensors(tmp_path / "first", tmp_path / "again")
+
+
+def test_a_records_simple_patterns_become_globs(tmp_path):
+    record = {
+        "quant_method": "auto-round",
+        "bits": 4,
+        "group_size": 64,
+        "extra_config": {r".*mlp\.down_proj.*": {"bits": 8}},
+    }
+    (tmp_path / "record.json").write_text(json.dumps(record))
+    assert AXQuantConfig.from_recipe(tmp_path / "record.json").overrides["*mlp.down_proj*"]["bits"] == 8
 
 
 RECIPE = 'bits: 3\nlr: 2e-3\noverrides:\n  "*.down_proj": {bits: 6, group_size: 32}\n'

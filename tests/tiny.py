@@ -1,9 +1,13 @@
 """Small random models of each family, and helpers to compare them."""
 
+import random
+
 import torch
 import transformers as tf
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from axquant_hf import AXQuantConfig
 
 IDS = torch.randint(3, 250, (1, 24), generator=torch.Generator().manual_seed(0))
 
@@ -145,3 +149,23 @@ def assert_same_tensors(first, second):
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
         assert tensor.dtype == theirs[name].dtype and torch.equal(tensor, theirs[name]), name
+
+
+def prose(words, seed=0):
+    """Seeded sentences of a small vocabulary, for calibration and scoring."""
+    vocabulary = "the a river mill town boat runs turns carries past under old quiet grain 1850 and of . ,".split()  # noqa: SIM905
+    return " ".join(random.Random(seed).choices(vocabulary, k=words))
+
+
+def calibrated(method, **settings):
+    """A config that takes seconds on a tiny model."""
+    quick = {"calibration": [prose(3000)], "nsamples": 16, "seqlen": 64, "iters": 12}
+    return AXQuantConfig(method=method, **quick | settings)
+
+
+def kl(base, model):
+    """On text that `calibrated` does not use. Both are folders."""
+    ids = torch.tensor(tiny_tokenizer()(prose(200, seed=1)).input_ids[:512]).view(8, 64)
+    p = logits(load(base, dtype=torch.float32), ids).log_softmax(-1)
+    q = logits(load(model, AXQuantConfig(), dtype=torch.float32), ids).log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())

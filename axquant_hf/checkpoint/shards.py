@@ -13,7 +13,7 @@ from huggingface_hub import HfApi, hf_hub_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import reading
+from ..errors import reading, some
 from .repository import Repository
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -108,13 +108,15 @@ class Shards(Mapping[str, Tensor]):
         return self._choose({path.name for path in self.repository.folder.glob("*.safetensors")}, indexed)
 
     def _choose(self, present: set[str], indexed: list[str]) -> list[str]:
-        # A single file wins, as in Transformers. Published MLX repositories can carry a stale index.
-        if "model.safetensors" in present:
+        numbered, shards = sorted(file for file in present if file.startswith("model-")), {*indexed} - {*UNINDEXED}
+        if "model.safetensors" in present - shards:  # as in Transformers
             main = ["model.safetensors"]
-        elif indexed and present.issuperset(indexed):
-            main = indexed
+        elif numbered and not shards & present:  # published MLX repositories can carry a stale index
+            main = numbered
+        elif missing := sorted({*indexed} - present):
+            raise FileNotFoundError(f"{self.repository.model} lacks {some(missing)}, which {INDEX_FILE} names")
         else:
-            main = sorted(file for file in present if file.startswith("model-"))
+            main = indexed
         if files := main + [file for file in UNINDEXED if file in present and file not in main]:
             return files
         raise FileNotFoundError(f"{self.repository.model} has no safetensors weights; pickle files are never read")

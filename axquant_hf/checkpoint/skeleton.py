@@ -15,6 +15,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from ..nn import split_experts
+from ..nn.experts import Stack
 from .repository import Repository
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -24,6 +25,7 @@ MAX_DIMENSION = 2**24
 _LIMITS = {
     re.compile(r"num_hidden_layers|num_layers|n_layers?|depth"): MAX_BLOCKS,
     re.compile(r"(num|n)_(local_|routed_)?experts"): MAX_EXPERTS,
+    re.compile(r"partial_rotary_factor|rotary_pct"): 1,
     re.compile(r"\w*(_size|_dim|_heads)|n_embd|n_inner"): MAX_DIMENSION,
 }
 
@@ -31,10 +33,14 @@ _LIMITS = {
 def check_limits(config: dict[str, Any]) -> None:
     """Refuse sizes that would take minutes or terabytes to build, even without weights."""
     for key, value in config.items():
-        if isinstance(value, dict) and key.endswith("_config"):
+        if (
+            isinstance(value, dict)
+            and key.endswith(("_config", "rope_parameters", "_attention"))
+            and not key.startswith("quantiz")
+        ):
             check_limits(value)
         for pattern, limit in _LIMITS.items():
-            if type(value) is int and value > limit and pattern.fullmatch(key):
+            if type(value) in (int, float) and value > limit and pattern.fullmatch(key):
                 raise ValueError(f"config.json: {key} is {value}, above the limit of {limit}")
 
 
@@ -86,9 +92,17 @@ def build_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig, dtype: 
     except Exception as error:  # a model's constructor fails in its own way on values that do not fit together
         raise ValueError(f"config.json does not describe a valid {cls.__name__}: {error}") from error
     split_experts(model)
+    _check_routing(model)
     if kept := model._get_dtype_plan(dtype):
         pattern = re.compile("|".join(kept))
         for name, tensor in model.state_dict(keep_vars=True).items():
             if pattern.search(name):
                 tensor.data = tensor.data.float()
     return model.eval().requires_grad_(False)
+
+
+def _check_routing(model: PreTrainedModel) -> None:
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    for count in {len(module.weight) for module in model.modules() if isinstance(module, Stack)}:
+        if chosen is not None and not 0 < chosen <= count:
+            raise ValueError(f"config.json: num_experts_per_tok is {chosen}, and there are {count} experts")

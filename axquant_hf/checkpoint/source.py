@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ..errors import reading, some
 from ..packed import PackedWeight, Weight
+from ..packed.weight import is_finite
 from ..planning import Anatomy
 from .names import Loader, Located, Matcher
 from .shards import Shards
@@ -25,6 +26,7 @@ class Source:
         self.shards, self.repository = shards, shards.repository
         self.anatomy = Anatomy(skeleton)
         self._dtypes = {name: tensor.dtype for name, tensor in skeleton.state_dict().items()}
+        self._buffers = {name for name, _ in skeleton.named_buffers()}
         with reading(self.repository.label):
             matcher = Matcher(self.anatomy, entries)
         self._loaders, self._origins = matcher.loaders, matcher.origins
@@ -94,7 +96,10 @@ class Source:
             raise ValueError(f"it has type {tensor.dtype}, and the scales that would decode it are missing")
         if tensor.shape != shape:
             raise ValueError(f"it has shape {list(tensor.shape)}, expected {list(shape)}")
-        return tensor.to(dtype)
+        # A buffer may use infinity as a bound.
+        if not is_finite(tensor := tensor.to(dtype)) and name not in self._buffers:
+            raise ValueError(f"it holds NaN or infinity as {dtype}")
+        return tensor
 
     def _packed(self, name: str, weight: PackedWeight) -> PackedWeight:
         site = self.anatomy.site_of(name)

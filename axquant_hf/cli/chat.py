@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, TextStreamer
+from jinja2 import TemplateError
+from transformers import TextStreamer
 
 from ..checkpoint import Repository
 from ..kernels import kernel_name
 from ..mlx_runtime import generate_in_mlx, load_in_mlx
 from ..resources import choose_device
+from ..runtime import load_in_transformers, require_context
 from ..texts import load_tokenizer
 from . import options
 from .output import errors
@@ -55,26 +57,23 @@ def _typed_messages() -> Iterator[str]:
 
 
 def _prompt(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
-    if tokenizer.chat_template:
+    if not tokenizer.chat_template:
+        return tokenizer("".join(message["content"] for message in messages)).input_ids
+    try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    return tokenizer("".join(message["content"] for message in messages)).input_ids
+    except TemplateError as error:
+        raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
 
 
 def _in_transformers(
     repository: Repository, tokenizer: Any, args: argparse.Namespace
 ) -> tuple[Reply, Callable[[], str]]:
     device = choose_device(args.device)
-    model = AutoModelForCausalLM.from_pretrained(
-        repository.model,
-        dtype=args.dtype,
-        device_map=device,
-        trust_remote_code=False,
-        use_safetensors=True,
-        **repository.pinned,
-    )
+    model = load_in_transformers(repository, device, args.dtype)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
 
     def reply(prompt: list[int]) -> list[int]:
+        require_context(model.config, len(prompt) + args.max_new_tokens)
         ids = torch.tensor([prompt], device=device)
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         limit = {"max_new_tokens": args.max_new_tokens}

@@ -6,6 +6,7 @@ from typing import Any
 from ..config import AXQuantConfig
 from ..formats import FORMATS
 from ..methods import METHODS
+from ..writer import DEFAULT_SHARD_SIZE
 
 DEFAULT_METHOD = "gptq"
 
@@ -27,7 +28,7 @@ def add_listing(parser: argparse.ArgumentParser) -> None:
 def add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to create")
     parser.add_argument("--overwrite", action="store_true", help="replace DIR if it is not empty")
-    parser.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
+    parser.add_argument("--max-shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="default: %(default)s")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

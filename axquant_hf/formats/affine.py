@@ -11,6 +11,7 @@ from ..checkpoint.shards import SIDECARS
 from ..errors import reading
 from ..packed import AffineGrid, Band, Grid, PackedWeight, Weight
 from ..planning import Anatomy, Plan, Precision, Site
+from ..planning.sites import is_vision_name
 from .base import Format, Written
 from .execution import EXECUTION_FILE, execution_record
 from .mlx_layout import Family, family_of, mlx_config, shift, unshift
@@ -99,8 +100,7 @@ class Affine(Format):
 
     def write_extras(self, tensors: dict[str, Tensor]) -> Written:
         # mlx-lm refuses an unknown tensor in the shards, and older releases shift the norms again on seeing `mtp.`.
-        is_vision = {name: "visual." in name or "vision_" in name for name in tensors}
-        return Written(tensors, {name: SIDECARS[0] if is_vision[name] else SIDECARS[1] for name in tensors})
+        return Written(tensors, {name: SIDECARS[0] if is_vision_name(name) else SIDECARS[1] for name in tensors})
 
     def describe(
         self, config: dict[str, Any], plan: Plan, details: dict[str, Any], anatomy: Anatomy

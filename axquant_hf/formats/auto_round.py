@@ -13,6 +13,7 @@ from ..errors import reading, require_choice
 from ..nn import Experts
 from ..packed import Grid, PackedWeight, SymmetricGrid, ZeroPointGrid
 from ..planning import FLOAT_BITS, Anatomy, Plan, Precision, Site
+from ..planning.record import TUNING_OPTIONS
 from .base import Written
 from .gptq_layout import Declared, read_matrix, write_codes, write_zeros, zero_points
 from .matrices import MatrixFormat, gather, matrix_paths
@@ -26,7 +27,6 @@ _PACKINGS = {
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel", "auto_round:auto_awq", "auto_round:awq"), False),
 }
 _GPTQ_FORMATS = {"gptq": True, "gptq_v2": False}
-_TUNING = ("iters", "lr", "minmax_lr", "nsamples", "seqlen", "low_gpu_mem_usage")
 
 
 class AutoRound(MatrixFormat):
@@ -114,7 +114,11 @@ class AutoRound(MatrixFormat):
         settings = {
             **default,
             "data_type": "int",
-            **({key: plan.settings[key] for key in _TUNING if key in plan.settings} if is_tuned else {"iters": 0}),
+            **(
+                {key: plan.settings[key] for key in TUNING_OPTIONS if key in plan.settings}
+                if is_tuned
+                else {"iters": 0}
+            ),
             **({"desc_act": True} if "act_order" in variants else {}),
             "quant_method": "auto-round",
             "packing_format": f"auto_round{packing}",

@@ -15,7 +15,7 @@ from ..planning import Anatomy, Plan, Precision, Site
 from .base import Written
 from .matrices import MatrixFormat, Parts, gather, integers
 from .mlx_layout import Family
-from .recognition import holds, is_marked, is_unattended, tensor_names, with_marker
+from .recognition import holds, is_marked, is_unattended, remote_names, tensor_names, with_marker
 from .strategy import STRATEGY_FILE, Strategy, strategy_record
 
 _SECOND_LEVEL = ("qscales_zeros", "qscales_scales", "qzeros_zeros", "qzeros_scales")
@@ -37,12 +37,17 @@ class LayerMix(MatrixFormat):
         if not is_unattended(repository):
             return False
         if not (names := tensor_names(repository)):
-            return holds(repository, STRATEGY_FILE)
+            if not holds(repository, STRATEGY_FILE):
+                return False
+            if not (names := remote_names(repository)):
+                return True
         leaves = {name.rpartition(".")[2] for name in names}
         return "qweight" in leaves and not leaves.isdisjoint(("zeros", "qstatistic"))
 
     def read(self, shards: Shards) -> dict[str, Loader]:
-        read = partial(_read_matrix, Strategy(shards.repository))
+        # Each is optional, but for the whole checkpoint: a module that alone lacks one has lost it.
+        used = {name.rpartition(".")[2] for name in shards} & {"q_perm", "channel_scale"}
+        read = partial(_read_matrix, Strategy(shards.repository), used)
         return gather(shards, ("qweight",), _COMPANIONS, read, Family().from_mlx)
 
     def accuracy(self, repository: Repository) -> dict[str, float]:
@@ -100,10 +105,10 @@ def _write_groups(bands: tuple[Band, ...]) -> Tensor:
     return torch.stack([bits, rows.cumsum(0) - rows], 1).flatten().to(torch.int16)
 
 
-def _read_matrix(strategy: Strategy, parts: Parts) -> PackedWeight:
+def _read_matrix(strategy: Strategy, used: set[str], parts: Parts) -> PackedWeight:
     words, scales, biases = _read_rows(parts)
-    order = integers(parts.read("q_perm", _INDICES)) if "q_perm" in parts else None
-    scale = parts.read("channel_scale", STATISTIC_DTYPES) if "channel_scale" in parts else None
+    order = integers(parts.read("q_perm", _INDICES)) if "q_perm" in used else None
+    scale = parts.read("channel_scale", STATISTIC_DTYPES) if "channel_scale" in used else None
     if "q_groups" in parts:
         layout = _read_groups(parts, words.shape[-1], scales.shape[-1])
     else:

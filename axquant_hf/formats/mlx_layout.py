@@ -99,10 +99,15 @@ def mlx_config(config: dict[str, Any]) -> dict[str, Any]:
 def _text_config(config: dict[str, Any], family: Family) -> dict[str, Any]:
     added: dict[str, Any] = {}
     rope = config.get("rope_parameters") or {}
+    local = rope.get("sliding_attention")
+    rope = rope.get("full_attention", rope)  # some families have settings for each kind of layer
     if "rope_theta" in rope and not family.is_wrapped:
         added = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         if rope.get("rope_type", "default") != "default":
             added["rope_scaling"] = {key: value for key, value in rope.items() if key not in added}
+    if local:
+        added["rope_local_base_freq"] = local["rope_theta"]
+        added["sliding_window_pattern"] = _attention_interval(config["layer_types"])
     if family.is_hybrid:
         added["full_attention_interval"] = _attention_interval(config["layer_types"])
     if "n_positions" in config:
@@ -111,5 +116,5 @@ def _text_config(config: dict[str, Any], family: Family) -> dict[str, Any]:
 
 
 def _attention_interval(layer_types: list[str]) -> int:
-    """mlx-lm knows only evenly spaced attention. With any other pattern it finds tensors missing, and says so."""
+    """mlx-lm knows only evenly spaced attention. In a hybrid with another pattern, it finds tensors missing."""
     return layer_types.index("full_attention") + 1 if "full_attention" in layer_types else len(layer_types) + 1

@@ -16,7 +16,7 @@ from ..packed.weight import STATISTIC_DTYPES
 from ..planning import Anatomy, Plan, Precision, Site
 from .base import Written
 from .matrices import MatrixFormat, Parts, gather
-from .recognition import holds, is_marked, is_unattended, tensor_names, with_marker
+from .recognition import holds, is_marked, is_unattended, remote_names, tensor_names, with_marker
 
 POLAR_FILE = "polar_config.json"
 _METHODS = ("polar", "polarengine")  # upstream registers a quantizer under these, which converts nothing
@@ -39,7 +39,10 @@ class Polar(MatrixFormat):
         if not is_unattended(repository):
             return False
         if not (names := tensor_names(repository)):
-            return holds(repository, POLAR_FILE) or all(holds(repository, file) for file in _MULTI_FILES)
+            if not holds(repository, POLAR_FILE):
+                return all(holds(repository, file) for file in _MULTI_FILES)
+            if not (names := remote_names(repository)):
+                return True
         leaves = {_leaf(name) for name in names}
         return not leaves.isdisjoint(_CODES) and ("norms" in leaves or holds(repository, POLAR_FILE))
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
+from huggingface_hub import HfApi
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import has_file
 
@@ -28,6 +29,20 @@ def tensor_names(repository: Repository) -> list[str]:
             return [str(name) for name in index["weight_map"]]
         if repository.is_local:
             return [name for path in repository.folder.glob("model-*.safetensors") for name in read_header(path)[1]]
+    return []
+
+
+def remote_names(repository: Repository) -> list[str]:
+    """From the header of a Hub model's one file. It costs a request, so it is for a model that a side file marks."""
+    with suppress(Exception):  # as in `holds`
+        api, file = (
+            HfApi(token=repository.options.get("token")),
+            PurePosixPath(repository.subfolder, "model.safetensors"),
+        )
+        if not repository.is_local and not repository.options.get("local_files_only"):
+            return list(
+                api.parse_safetensors_file_metadata(repository.model, str(file), revision=repository.commit).tensors
+            )
     return []
 
 

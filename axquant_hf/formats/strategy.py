@@ -8,12 +8,12 @@ from typing import Any
 from ..checkpoint import Repository
 from ..errors import reading
 from ..planning import Anatomy, Site
+from ..planning.record import NOMINAL_STATISTICS
 from ..planning.sites import role_in_block
 from .matrices import matrix_paths
 
 STRATEGY_FILE = "quant_strategy.json"
 _IN_BLOCK = re.compile(r".*?\.(\d+)\.(.+)")
-_NOMINAL_STATISTICS = 10  # the bits that upstream counts for a group's scale and zero
 
 
 class Strategy:
@@ -62,7 +62,7 @@ def _block(sites: dict[str, Site], bands: dict[str, Any]) -> dict[str, Any]:
     total, entries = 0.0, {}
     for path, site in sites.items():
         own = bands.get(matrix_paths(site)[0], [])
-        total += prod(site.shape[:-1]) * sum(n * bits + n // size * _NOMINAL_STATISTICS for bits, size, n in own)
+        total += prod(site.shape[:-1]) * sum(n * bits + n // size * NOMINAL_STATISTICS for bits, size, n in own)
         entries[_key(path) if uses[_key(path)] == 1 else path] = _entry(own, site.in_features)
     return {"total_bits": total, **entries}
 

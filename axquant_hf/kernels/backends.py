@@ -74,6 +74,20 @@ def decode(band: Band) -> Tensor:
     return band.decode() if backend is reference or not backend.supports(band) else backend.decode(band, torch.float32)
 
 
+def history(band: Band, exact: Tensor) -> Tensor:
+    """See `reference.history`. A backend may have its own."""
+    if exact.requires_grad or torch.compiler.is_compiling():
+        return reference.history(band, exact)
+    key = (exact.device.type, *_kind(band), exact.dtype, "history")
+    backend: Any = _verdicts.get(key) or backend_for(exact.device.type)
+    if not hasattr(backend, "history"):
+        return reference.history(band, exact)
+    if key not in _verdicts:
+        expected = reference.history(band, exact.float())
+        backend = _verdicts[key] = _judge(backend, band, lambda: backend.history(band, exact), expected)
+    return backend.history(band, exact)
+
+
 def _kind(band: Band) -> tuple:
     biases = None if band.biases is None else band.biases.dtype
     return band.bits, band.group_size, band.scales.dtype, biases, band.levels is None

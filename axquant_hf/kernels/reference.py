@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..packed import Band
+from ..packed import Band, rotate
 
 NAME = "pytorch"
 _DECODED_AT_ONCE = 2**24  # weights; bounds the float copy of a large head
@@ -29,6 +29,12 @@ def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
         return by_expert(x, experts, lambda rows, e: matmul(rows, band.map_rows(itemgetter(e))))
     pieces = [F.linear(x, part) for _, part in decoded_rows(band, x.dtype)]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+
+def history(band: Band, exact: Tensor) -> Tensor:
+    """A cache's coded vectors `[batch, heads, tokens, ...]`, each one rotated group, and then its `exact` ones."""
+    older = rotate(band.decode(), band.group_size)[..., : exact.shape[-1]]
+    return torch.cat([older.to(exact.dtype), exact], 2)
 
 
 def by_expert(x: Tensor, experts: Tensor, multiply: Callable[[Tensor, int], Tensor]) -> Tensor:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..checkpoint.streaming import assign, runnable
+from ..kernels.dense import QuickFloats
 from ..nn.logits import hidden_states
 from ..packed import PackedWeight, Weight
 from ..planning import Site
 from .job import Job
-from .rtn import read_finite
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Blocks:
 
     def read(self, unit: str) -> dict[str, Tensor]:
         """A unit's weights as stored."""
-        return {name: read_finite(self.job, name) for name in self.source.units[unit]}
+        return {name: self.source.read_float(name) for name in self.source.units[unit]}
 
     def working(self, weights: dict[str, Any]) -> dict[str, Tensor]:
         """Float or packed weights, ready to run."""
@@ -133,9 +133,9 @@ class Blocks:
         self.job.monitor.check()
         own = {name.removeprefix(f"{path}."): tensor for name, tensor in weights.items()}
         args, kwargs = batch.calls[path]
-        return first(
-            functional_call(self.module(path), own, (hidden.to(self.device), *args), kwargs, tie_weights=False)
-        )
+        args = hidden.to(self.device), *args
+        with QuickFloats():
+            return first(functional_call(self.module(path), own, args, kwargs, tie_weights=False))
 
     def run_until_stop(self, path: str, weights: dict[str, Tensor], hidden: Tensor, batch: Batch) -> None:
         with suppress(Stop):

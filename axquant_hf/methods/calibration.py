@@ -35,16 +35,21 @@ def local_file(given: object) -> Path | None:
     return Path(path) if os.path.isfile(path) else None  # noqa: PTH113
 
 
+def is_data_set(given: object) -> bool:
+    """Whether the `calibration` setting has the form of a Hub data set's name, and not that of a path."""
+    if not isinstance(given, str) or local_file(given) or not (found := _DATA_SET.fullmatch(given)):
+        return False
+    return not _DATA_FILE.search(found[1]) and not os.path.isdir(given.partition("/")[0])  # noqa: PTH112
+
+
 def check(given: object) -> None:
     """What can be said against the `calibration` setting without reading anything."""
-    if isinstance(given, str | os.PathLike) and not local_file(given):
-        found = _DATA_SET.fullmatch(given) if isinstance(given, str) else None
-        if not found or _DATA_FILE.search(found[1]) or os.path.isdir(given.partition("/")[0]):  # type: ignore[union-attr]  # noqa: PTH112
-            raise FileNotFoundError(
-                f"The calibration {str(given)[:100]!r} is neither a file nor a Hub data set (owner/name). "
-                "Text itself goes in a list of strings."
-            )
-    elif isinstance(given, list | tuple) and given and all(map(local_file, given)):
+    if isinstance(given, str | os.PathLike) and not local_file(given) and not is_data_set(given):
+        raise FileNotFoundError(
+            f"The calibration {str(given)[:100]!r} is neither a file nor a Hub data set (owner/name). "
+            "Text itself goes in a list of strings."
+        )
+    if isinstance(given, list | tuple) and given and all(map(local_file, given)):
         raise ValueError("A list of calibration strings holds the texts themselves; join these files into one")
 
 
@@ -67,8 +72,7 @@ def read(job: Job, count: int, length: int) -> Tensor:
         rows = _cut(list(texts.tokenize(_pieces(text), tokenizer)), count, length, job.ranks.count)
     if tokenizer("a").input_ids[0] == tokenizer.bos_token_id:  # such models are lost without their first token
         rows[:, 0] = tokenizer.bos_token_id
-    if rows.max() >= job.source.anatomy.model.config.get_text_config().vocab_size:
-        raise ValueError(f"The tokenizer of {repository.label} has tokens that its model lacks")
+    texts.require_known(rows, job.source.anatomy.model.config)
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(job.settings.seed))]
 
 

@@ -274,4 +274,4 @@ def cost(job: Job) -> Cost:
     return start.survey().then(start.feedback()).then(Cost(forecast.passes(tokens), memory + forecast.streams))
 
 
-DISTILL = Method(run, cost, shape)
+DISTILL = Method(run, cost, shape, ("iters", "lr"))

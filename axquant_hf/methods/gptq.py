@@ -18,7 +18,7 @@ from .forecast import Forecast
 from .job import Cost, Job, Method, Piece
 from .moments import Moments, faults, positions
 from .ranks import concatenate
-from .rtn import read_finite, round_unit, round_weight
+from .rtn import round_unit, round_weight
 from .stages import Stage, find_stages
 from .survey import Survey, take_survey
 from .walk import Step, Streams, walk
@@ -172,7 +172,7 @@ def _quantize_outside(job: Job, survey: Callable[[], Survey], unit: str) -> Piec
     for head in (site.path for site in anatomy.sites.values() if site.role == "head"):
         name = f"{anatomy.owner(head)}.weight"
         if name in job.source.units[unit] and (grid := job.grid_of(name)):
-            hessian, weight = survey().head_hessian(is_tied=anatomy.owner(head) != head), read_finite(job, name)
+            hessian, weight = survey().head_hessian(is_tied=anatomy.owner(head) != head), job.source.read_float(name)
             if hessian.shape[1] == weight.shape[1]:
                 done[name] = job.ranks.pack(1, partial(_round_head, weight, grid, hessian)).expert(0)
     return round_unit(job, unit, done)

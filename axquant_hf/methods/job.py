@@ -79,3 +79,4 @@ class Method:
     run: Callable[[Job], Iterator[Piece]]  # yields `Job.pending()`, in order
     cost: Callable[[Job], Cost]  # raises `ValueError` for a job that it cannot do
     shape: Callable[[Job], tuple[int, int]] | None = None  # of the calibration rows, if it needs any
+    options: tuple[str, ...] = ()  # the tuning settings that it reads

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..packed import Grid, PackedWeight, Weight
-from ..packed.weight import is_finite
 from .job import Cost, Job, Method, Piece
 
 # Weights in one step of the search: on a CPU its temporaries stay in cache, and on a GPU launches stay few.
@@ -84,14 +83,6 @@ def round_to_nearest(
     return part.with_tensors(packed)
 
 
-def read_finite(job: Job, name: str) -> Tensor:
-    """A float weight of the source, in its module's own orientation."""
-    weight = job.source.read_float(name)
-    if job.grid_of(name) and not is_finite(weight):
-        raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantized")
-    return weight
-
-
 def round_weight(job: Job, name: str, weight: Tensor, distortion: Distortion | None = None) -> PackedWeight:
     """A weight in its module's own orientation. The ranks share a stack's experts."""
     site, matrix = job.source.anatomy.sites[name.removesuffix(".weight")], job.source.orient(name, weight)
@@ -114,7 +105,7 @@ def round_unit(job: Job, unit: str, done: Mapping[str, Weight] | None = None) ->
         if done and name in done:
             weights[name] = done[name]
             continue
-        weights[name] = weight = read_finite(job, name)
+        weights[name] = weight = job.source.read_float(name)
         if job.grid_of(name):
             weights[name] = round_weight(job, name, weight, distortion)
     sums = job.ranks.sum(torch.tensor([distortion.error, distortion.signal]))

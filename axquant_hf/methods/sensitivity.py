@@ -15,7 +15,7 @@ from .blocks import Blocks
 from .feedback import factor_inputs, round_with_feedback
 from .job import Job
 from .moments import Moments
-from .rtn import read_finite, round_to_nearest
+from .rtn import round_to_nearest
 from .survey import Survey, take_survey
 
 _ROWS_COMPARED = 32
@@ -63,7 +63,7 @@ def _of_vocabulary(job: Job, survey: Survey, path: str, menu: Menu, has_feedback
     roles = {site.role for site in anatomy.sites.values() if anatomy.owner(site.path) == path}
     shares = survey.by_token.cumsum(0)
     points = (torch.arange(_TOKENS_SAMPLED, device=job.device) + 0.5) * shares[-1] / _TOKENS_SAMPLED
-    sample = read_finite(job, f"{path}.weight")[torch.searchsorted(shares, points).cpu()].to(job.device).float()
+    sample = job.source.read_float(f"{path}.weight")[torch.searchsorted(shares, points).cpu()].to(job.device).float()
     hessian = survey.head_hessian(is_tied=len(roles) > 1)
 
     def loss(grid: Grid) -> Tensor:

@@ -144,4 +144,4 @@ def cost(job: Job) -> Cost:
     return forecast.walk(seconds, 24 * forecast.block + forecast.graph(tokens))
 
 
-SIGNROUND = Method(run, cost, shape)
+SIGNROUND = Method(run, cost, shape, ("iters", "lr", "minmax_lr"))

@@ -63,7 +63,7 @@ class Survey:
         return hessian
 
     def outputs(self, path: str) -> Tensor | None:
-        """The diagonal blocks of a module's or block's output Hessian, shrunk toward its diagonal since few tokens made it."""
+        """The diagonal blocks of an output Hessian, shrunk toward its diagonal since few tokens made it."""
         if path not in self.findings:
             return None
         blocks = self.findings[path]["outputs"].to(self.device).float()

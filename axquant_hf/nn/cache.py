@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
-from ..packed import Band, PackedWeight, PolarGrid
+from .. import kernels
+from ..packed import Band, PolarGrid
 
 _BATCHED = 32  # tokens leave the exact window this many at a time, so that most steps copy no history
 
@@ -62,7 +63,7 @@ class PolarLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = super().update(key_states, value_states, *args, **kwargs)
         if self.coded:
-            keys, values = (_history(band, exact) for band, exact in zip(self.coded, (keys, values), strict=True))
+            keys, values = map(kernels.history, self.coded, (keys, values))
         self.compress()
         return keys, values
 
@@ -112,7 +113,7 @@ def _encode(states: Tensor, bits: int) -> Band:
     with torch.autocast(states.device.type, enabled=False):
         blocks = grid.transform(states.detach().float()).unsqueeze(-2)
     norms = blocks.norm(dim=-1, keepdim=True).clamp_min(1e-12)
-    codes = grid.encode(blocks, norms, norms)
+    codes = grid.nearest(blocks / norms)
     # Rounding shortens a vector along its own direction, which would flatten the attention. This scale undoes that.
     scales = norms.square() / (grid.level(codes) * blocks).sum(-1, keepdim=True).clamp_min(1e-12)
     return grid.pack(codes, *grid.storable(scales, scales), size).bands[0]
@@ -120,8 +121,3 @@ def _encode(states: Tensor, bits: int) -> Band:
 
 def _append(old: Band, new: Band) -> Band:
     return replace(old, codes=torch.cat([old.codes, new.codes], 2), scales=torch.cat([old.scales, new.scales], 2))
-
-
-def _history(band: Band, exact: Tensor) -> Tensor:
-    rows = PackedWeight((band.map_rows(lambda tensor: tensor.flatten(0, 2)),), exact.shape[-1], band.group_size)
-    return torch.cat([rows.decode().to(exact.dtype).unflatten(0, band.codes.shape[:3]), exact], 2)

@@ -24,7 +24,8 @@ class _Output:
 
 def hidden_states(model: PreTrainedModel, ids: Tensor) -> Tensor:
     """What the head is given: `[batch, tokens, hidden]`."""
-    return model.base_model(input_ids=ids, use_cache=False)[0]
+    body = model.get_decoder() if model.base_model is model else model.base_model
+    return body(input_ids=ids, use_cache=False)[0]
 
 
 def logits_of(model: PreTrainedModel, hidden: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 class WeightView(Tensor):
     """A read-only tensor with the float weight's shape and type, and no storage.
 
-    `F.linear` runs on the packed kernel; any other operation decodes first. Assigning to `.data`, which is how
-    PEFT merges an adapter, turns the module back into a float one.
+    `F.linear` runs on the packed kernel; any other operation decodes first. Assigning or copying to `.data`,
+    which is how PEFT merges an adapter, turns the module back into a float one.
     """
 
     module: "Packed"
@@ -40,6 +40,10 @@ class WeightView(Tensor):
 
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self.module.decode().add_(other)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+        self.data = other.to(self.device, self.dtype, copy=True).expand(self.shape)
+        return self.module.weight
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"packed {self.module.decode()!r}"

@@ -64,7 +64,9 @@ def _parse(data: bytes) -> Any:
 
 def _typed(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     # YAML 1.1 takes 2e-3 for a string.
-    settings |= {key: float(settings[key]) for key in ("lr", "minmax_lr") if isinstance(settings.get(key), str)}
+    for key in (key for key in ("lr", "minmax_lr") if isinstance(settings.get(key), str)):
+        with reading(key):
+            settings[key] = float(settings[key])
     calibration = settings.get("calibration")
     if isinstance(calibration, str) and os.path.isfile(folder / calibration):  # noqa: PTH113  (no error on long text)
         settings["calibration"] = str(folder / calibration)

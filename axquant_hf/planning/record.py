@@ -7,6 +7,8 @@ from typing import Any
 FLOAT_BITS = 16
 PLAN_FILE = "axquant_plan.json"
 PLAN_SCHEMA = "axquant-hf.plan.v1"
+NOMINAL_STATISTICS = 10  # the bits that layer-mix counts for a group's scale and zero
+TUNING_OPTIONS = ("iters", "lr", "minmax_lr", "nsamples", "seqlen", "low_gpu_mem_usage")  # as AutoRound records them
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class ModulePlan:
     @property
     def is_packed(self) -> bool:
         return self.bits < FLOAT_BITS
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "ModulePlan":
+        return cls(**{**record, "shape": tuple(record["shape"])})
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Plan:
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Plan":
         fields = {key: value for key, value in record.items() if key not in ("schema_version", "bits_per_weight")}
-        modules = tuple(ModulePlan(**{**module, "shape": tuple(module["shape"])}) for module in record["modules"])
+        modules = tuple(map(ModulePlan.from_dict, record["modules"]))
         return cls(**{**fields, "modules": modules, "notes": tuple(record["notes"])})
 
 

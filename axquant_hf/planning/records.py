@@ -8,13 +8,12 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from .record import FLOAT_BITS, PLAN_SCHEMA, Plan
-from .sites import ROLES, role_in_block
+from .record import FLOAT_BITS, PLAN_SCHEMA, TUNING_OPTIONS, Plan
+from .sites import ROLES, is_vision_name, role_in_block
 
-Precision = tuple[int, int | None]  # bits, group size
-_FLOAT: Precision = (FLOAT_BITS, None)
+Width = tuple[int, int | None]  # bits, group size
+_FLOAT: Width = (FLOAT_BITS, None)
 _BODY = ("attention", "linear_attention", "mlp", "expert", "shared_expert")
-_TUNING = ("iters", "lr", "minmax_lr", "nsamples", "seqlen", "low_gpu_mem_usage")
 
 
 def settings_of_record(record: dict[str, Any]) -> dict[str, Any] | None:
@@ -24,8 +23,9 @@ def settings_of_record(record: dict[str, Any]) -> dict[str, Any] | None:
     if str(record.get("schema_version")).startswith("axquant.quantizer-execution."):
         modules = {each["module_path"]: (each["bits"], each["group_size"]) for each in record["records"]}
         return {"format": "affine", "method": "rtn", **_rules(modules, ("embedding", "head", "router"))}
-    if record.get("quantization") in ("polarquant", "polarengine"):
-        modules = {path: (each["bits"], each["block_size"]) for path, each in record["layers"].items()}
+    if "layers" in record and ("block_size" in record or "quantization" in record):
+        layers = record["layers"].items()
+        modules = {path: (each["bits"], each.get("block_size") or record["block_size"]) for path, each in layers}
         return {"format": "polar", "method": "rtn", **_rules(modules, ("embedding", "head", "router"))}
     if record.get("quant_method") == "auto-round":
         return _auto_round(record)
@@ -64,11 +64,11 @@ def _auto_round(record: dict[str, Any]) -> dict[str, Any]:
         "group_size": default[1],
         "symmetric": record.get("sym", True),
         "overrides": {key: _override(precision) for key, precision in overrides.items()},
-        **{key: record[key] for key in _TUNING if record.get(key)},
+        **{key: record[key] for key in TUNING_OPTIONS if record.get(key)},
     }
 
 
-def _covers(role: str, modules: dict[str, Precision], by_role: dict[str, dict[str, Precision]]) -> bool:
+def _covers(role: str, modules: dict[str, Width], by_role: dict[str, dict[str, Width]]) -> bool:
     """Whether exceptions name all of a role: both its input and output projections, in every block from the first."""
     if role not in ("attention", "linear_attention"):
         return role in ("head", "router")
@@ -80,7 +80,7 @@ def _covers(role: str, modules: dict[str, Precision], by_role: dict[str, dict[st
     return is_complete and len(blocks) > 4 and blocks == everywhere == set(range(len(blocks)))
 
 
-def _layer_mix(record: dict[str, Any]) -> dict[str, Precision]:
+def _layer_mix(record: dict[str, Any]) -> dict[str, Width]:
     modules = {}
     for block, entries in record["measurement"].items():
         for key, entry in entries.items():
@@ -96,7 +96,7 @@ def _layer_mix(record: dict[str, Any]) -> dict[str, Precision]:
 def _projection_path(key: str) -> str:
     for prefix, path in (
         ("moe_expert_", "mlp.experts."),
-        ("moe_shared_expert_", "mlp.shared_expert*."),
+        ("moe_shared_expert_", "mlp.shared_expert."),
         ("moe_", "mlp."),
     ):
         if key.startswith(prefix):
@@ -110,7 +110,7 @@ def _projection_path(key: str) -> str:
     return f"self_attn.{key}" if re.match(r"(q|k|v|o|qkv|kv)_", key) else f"attn.{key}"
 
 
-def _rules(modules: dict[str, Precision], float_if_absent: tuple[str, ...]) -> dict[str, Any]:
+def _rules(modules: dict[str, Width], float_if_absent: tuple[str, ...]) -> dict[str, Any]:
     """For a record that lists every module that it packed."""
     by_role = _by_role(modules)
     # Experts go first: they hold most of the weights, in few records.
@@ -128,10 +128,10 @@ def _rules(modules: dict[str, Precision], float_if_absent: tuple[str, ...]) -> d
     return {"bits": default[0], "group_size": default[1], "overrides": {k: _override(v) for k, v in overrides.items()}}
 
 
-def _by_role(modules: dict[str, Precision]) -> dict[str, dict[str, Precision]]:
-    by_role: dict[str, dict[str, Precision]] = defaultdict(dict)
+def _by_role(modules: dict[str, Width]) -> dict[str, dict[str, Width]]:
+    by_role: dict[str, dict[str, Width]] = defaultdict(dict)
     for path, precision in modules.items():
-        if not re.search(r"(^|\.)(mtp|visual|vision_tower)\.", path):
+        if not is_vision_name(path) and "mtp" not in path.split("."):
             by_role[_role(path)][path] = precision
     return {role: by_role[role] for role in ROLES if role in by_role}
 
@@ -147,13 +147,15 @@ def _role(path: str) -> str:
 
 
 def _glob(path: str) -> str:
-    """A record's name for a module, as an override that finds it under any prefix."""
-    if "\\" in path or ".*" in path:
-        raise ValueError(f"the pattern {path!r} is a regular expression; write a YAML recipe with a glob for it")
+    """A record's name for a module, or its pattern, as an override."""
+    if "\\" in path or ".*" in path:  # AutoRound searches for such a key as a regular expression
+        if re.search(r"[^\w.]", path.replace(".*", "").replace("\\.", "")):
+            raise ValueError(f"the pattern {path!r} is a regular expression; write a YAML recipe with a glob for it")
+        return re.sub(r"\*+", "*", "*" + path.replace(".*", "*").replace("\\.", ".") + "*")
     path = re.sub(r"\.(switch_mlp|experts\.\d+)\.", ".experts.", path)
-    return re.sub(r"^(language_model\.|model\.)+layers\.", "*.layers.", path)
+    return re.sub(r"^(language_model\.|model\.)+layers\.", "model.layers.", path)
 
 
-def _override(precision: Precision) -> int | dict[str, int]:
+def _override(precision: Width) -> int | dict[str, int]:
     bits, group_size = precision
     return FLOAT_BITS if group_size is None else {"bits": bits, "group_size": group_size}

@@ -10,6 +10,12 @@ from ..errors import require_choice, suggest
 from .record import FLOAT_BITS
 from .sites import ROLES, Anatomy, Site
 
+_USUAL_NAMES = (
+    (r"^\.(block_sparse_moe|feed_forward|moe)\.", ".mlp."),
+    (r"^(\.mlp)?\.shared_(experts|mlp)\.", ".mlp.shared_expert."),
+    (r"\.router(\.\w+)?$", ".gate"),
+)
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -42,8 +48,12 @@ def resolve(anatomy: Anatomy, bits: int, group_size: int, overrides: Mapping[str
     for site in sites.values():
         for name in _names(site):
             by_name.setdefault(name, []).append(site)
+    by_alias: dict[str, list[Site]] = {}
+    for site in sites.values():
+        for name in _aliases(anatomy, site):
+            by_alias.setdefault(name, []).append(site)
     for key in sorted(overrides, key=lambda key: key not in ROLES):
-        for site in _matches(key, by_name):
+        for site in by_alias.get(key) or _matches(key, by_name):
             chosen[site.path] = parse_override(key, overrides[key], default_bits(site.role, bits), group_size)
     for path in sites:
         if (owner := anatomy.owner(path)) != path and owner in sites:
@@ -56,6 +66,16 @@ def _names(site: Site) -> set[str]:
     """What an override may call a site. A vision wrapper's text model answers to its text-only paths too."""
     paths = {site.path, site.fused_path}
     return {site.role, *paths, *(path.replace("model.language_model.", "model.", 1) for path in paths)}
+
+
+def _aliases(anatomy: Anatomy, site: Site) -> set[str]:
+    """What the formats' records call a site, in any family. Only a whole name matches these, never a glob."""
+    if site.block is None:
+        return set()
+    inner = {path.removeprefix(anatomy.blocks[site.block]) for path in (site.path, site.fused_path)}
+    for pattern, usual in _USUAL_NAMES:
+        inner |= {re.sub(pattern, usual, path) for path in inner}
+    return {f"model.layers.{site.block}{path}" for path in inner}
 
 
 def _matches(key: str, by_name: dict[str, list[Site]]) -> list[Site]:

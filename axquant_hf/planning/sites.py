@@ -130,6 +130,11 @@ class Anatomy:
         return role_in_block(path.removeprefix(self._block_list))
 
 
+def is_vision_name(name: str) -> bool:
+    """Whether a tensor or module in a file belongs to a vision tower, where there is no model to ask."""
+    return re.search(r"(^|\.)(visual|vision_\w+)\.", name) is not None
+
+
 def role_in_block(path: str) -> str:
     return next((role for role, pattern in _BLOCK_ROLES.items() if pattern.search(path)), "mlp")
 

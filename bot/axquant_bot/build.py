@@ -44,7 +44,7 @@ class Build:
         """Raises on a mistake of the operator's, which is no fault of the model."""
         config, calibration = AXQuantConfig.from_recipe(job.terms.file or job.recipe), None
         is_large = job.base.billions > settings.calibration.above_billions
-        if is_large and config.calibration is None and config.method != "rtn":
+        if is_large and config.calibration is None and (config.method != "rtn" or config.has_budget):
             config.calibration = calibration = settings.calibration.source
         if config.format == "affine" and find_spec("mlx_lm") is None:
             raise ValueError("Affine results are loaded in mlx-lm too; install this package with its `bot` extra")

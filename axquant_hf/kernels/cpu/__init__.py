@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...packed import Band
-from ..reference import by_expert
+from .. import dense, reference
+from . import products
 from .compiler import FEATURES
 from .emit import KINDS, LANES
 from .matrices import Matrix, sort_slots
@@ -35,7 +36,7 @@ def matmul(x: Tensor, band: Band, experts: Tensor | None = None) -> Tensor:
     if tokens >= MANY_TOKENS * count or x.dtype not in KINDS:
         if experts is None:
             return _dense(x, band)
-        return by_expert(x, experts, lambda rows, expert: _dense(rows, band.map_rows(itemgetter(expert))))
+        return reference.by_expert(x, experts, lambda rows, expert: _dense(rows, band.map_rows(itemgetter(expert))))
     program = Program()
     routes = None if experts is None else sort_slots(program, experts.long().contiguous(), count)
     out = matrix.multiply(program, matrix.arrange(program, x.contiguous()), routes)
@@ -68,6 +69,19 @@ def decode(band: Band, dtype: torch.dtype = torch.float32) -> Tensor:
     return out
 
 
+def history(band: Band, exact: Tensor) -> Tensor:
+    """As in `reference`."""
+    batch, heads, kept, size = exact.shape
+    if band.scales.shape[:2] + band.scales.shape[3:] != (batch, heads, 1) or size != band.group_size:
+        return reference.history(band, exact)
+    matrix, program = Matrix.of(band), Program()
+    out, row = exact.new_empty(batch, heads, matrix.rows + kept, size), program.scratch(batch * heads, size)
+    arguments = *matrix.tensors, matrix.rows, exact.contiguous(), kept, row, out
+    program.add(products.history(matrix.coding, KINDS[exact.dtype]), batch * heads, *arguments)
+    _run(program, 4 * out.numel())
+    return out
+
+
 def _run(program: Program, work: int) -> None:
     program.run(torch.get_num_threads() if work >= _WORTH_THREADS else 1)
 
@@ -88,8 +102,8 @@ def _dense(x: Tensor, band: Band) -> Tensor:
     rows, step = band.codes.shape[0], max(256, _DECODED_AT_ONCE // band.width // 64 * 64)
     with torch.autocast("cpu", enabled=False):
         if rows <= step:
-            return (inputs @ decode(band, dtype).to(inputs.dtype).T).to(x.dtype)
+            return dense.linear(inputs, decode(band, dtype).to(inputs.dtype)).to(x.dtype)
         out = x.new_empty(x.shape[0], rows)
         for part in (slice(start, start + step) for start in range(0, rows, step)):
-            out[:, part] = inputs @ decode(band.map_rows(itemgetter(part)), dtype).to(inputs.dtype).T
+            out[:, part] = dense.linear(inputs, decode(band.map_rows(itemgetter(part)), dtype).to(inputs.dtype))
     return out

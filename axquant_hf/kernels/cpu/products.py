@@ -10,7 +10,7 @@ from numba.core import cgutils
 from .compiler import kernel
 from .emit import F32, FLOAT32, I32, I64, LANES, Emitter, Value, item_size
 from .unpacking import FLOATS, Coding, Row, arrange_block, dot_pairs, for_blocks, read_table, sums_at
-from .vectors import instruction, int64s
+from .vectors import butterflies, instruction, int64s, load, store
 
 ROWS = 4  # of a tile, which shares each load of the input
 _TOKENS = 4  # of a tile for many tokens, which shares the unpacking
@@ -193,6 +193,33 @@ def decode(coding: Coding, kind: int) -> Callable[..., None]:
     ) -> None:
         for row in range(task * chunk, min((task + 1) * chunk, rows)):
             _decode_row(code, kind, (codes, scales, biases, levels), width, row, out + size * row * width)
+
+    return run
+
+
+@kernel
+def history(coding: Coding, kind: int) -> Callable[..., None]:
+    """One head of a cache: its `coded` vectors, each one group that is rotated back, and then its `kept` exact ones."""
+    code, size, factor = _register(coding), coding.group_size, coding.group_size**-0.5
+
+    def run(
+        head: int,
+        codes: int,
+        scales: int,
+        biases: int,
+        levels: int,
+        coded: int,
+        exact: int,
+        kept: int,
+        row: int,
+        out: int,
+    ) -> None:
+        first, row = head * (coded + kept), row + 4 * size * head
+        for token in range(coded):
+            _decode_row(code, FLOAT32, (codes, scales, biases, levels), size, head * coded + token, row)
+            store(out, (first + token) * size, kind, butterflies(load(row, 0, FLOAT32, size) * factor))
+        for token in range(kept):
+            store(out, (first + coded + token) * size, kind, load(exact, (head * kept + token) * size, kind, size))
 
     return run
 

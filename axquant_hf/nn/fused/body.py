@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ...kernels import backends, reference
 from ..experts import Experts
@@ -74,8 +74,8 @@ def _blank(plain_class: type) -> Any:
 
 @cache
 def _fused_class(cls: Any) -> type:
-    is_moe = "Moe" in str(inspect.signature(cls.forward).return_annotation)
-    output = MoeModelOutputWithPast if is_moe else BaseModelOutputWithPast
+    # The family's imports tell what it returns. Its annotation does not, in some versions.
+    output = getattr(inspect.getmodule(cls), "MoeModelOutputWithPast", BaseModelOutputWithPast)
 
     @wraps(cls.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -115,9 +115,11 @@ class Chat:
 
             with closing(self._host.run(engine.chat, models, [*map(conversation.messages, (0, 1))], sampling)) as steps:
                 for step in steps:
+                    if all(reply.ending for reply in turn.replies):  # Gradio can miss a Stop that comes during a step
+                        return
                     if isinstance(step, Status):
                         yield gr.skip(), views.note(step), gr.skip()
-                    elif not all(reply.ending for reply in turn.replies):  # Stop can arrive during a step
+                    else:
                         turn.replies = step
                         yield conversation.html(), "", gr.skip()
         except Exception as error:

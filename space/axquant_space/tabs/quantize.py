@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,17 @@ if TYPE_CHECKING:
 DEFAULT_RECIPE = "affine-4bit"
 
 
+@dataclass
+class Switch:
+    """A visitor's Stop button. Gradio's own cancelling can miss a generator that is in the middle of a step."""
+
+    is_stopped: bool = False
+
+    def stop(self) -> str:
+        self.is_stopped = True
+        return views.note("Stopped.")
+
+
 class Quantize:
     def __init__(self, host: Host, has_sign_in: bool) -> None:
         self._host = host
@@ -38,9 +50,11 @@ class Quantize:
 
         self._inputs = [self._model, self._recipe]
         self.show_plan_on(show.click, self._model.submit, self._recipe.input)
-        outputs = [status, self._plan, self.made]
-        self.running = run.click(self._run, self._inputs, outputs, show_progress_on=self._model, **QUANTIZING)
-        stop.click(lambda: views.note("Stopped."), None, status, cancels=self.running, **AT_ONCE)
+        switch, outputs = gr.State(Switch()), [status, self._plan, self.made]
+        self.running = run.click(
+            self._run, [*self._inputs, switch], outputs, show_progress_on=self._model, **QUANTIZING
+        )
+        stop.click(Switch.stop, switch, status, cancels=self.running, **AT_ONCE)
 
     def show_plan_on(self, *triggers: Any) -> None:
         outputs = [self._plan, self._recipe]
@@ -75,7 +89,8 @@ class Quantize:
         hub.require_size(listing.repo, 2 * plan.parameters, self._host.settings.max_model_bytes)
         listing.require_loadable(self._host.settings.max_model_bytes)
 
-    def _run(self, text: str, recipe: str, request: gr.Request) -> Iterator[tuple[Any, ...]]:
+    def _run(self, text: str, recipe: str, switch: Switch, request: gr.Request) -> Iterator[tuple[Any, ...]]:
+        switch.is_stopped = False
         try:
             yield views.note(Status("Reading the model's config")), gr.skip(), gr.skip()
             listing, plan = _plan(text, recipe)
@@ -83,6 +98,8 @@ class Quantize:
             self._require_runnable(listing, plan)
             with closing(self._make(listing, recipe, request.session_hash)) as steps:
                 for status in steps:
+                    if switch.is_stopped:
+                        return
                     yield views.note(status), gr.skip(), gr.skip()
             yield "", gr.skip(), views.render("made.html", made=self._host.keeper.of(request.session_hash))
         except Exception as error:
