@@ -138,7 +138,7 @@ def test_rotary_settings_for_each_kind_of_layer_reach_mlx_lm(tiny, tmp_path):
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e5},
         "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
     }
-    source = tiny("gemma3", rope_parameters=rope, layer_types=["sliding_attention", "full_attention"], sliding_window=8)
+    source = tiny("gemma3", rope_parameters=rope, sliding_window=8)
     quantize(source, out := tmp_path / "out", AXQuantConfig(bits=8))
     ours = logits(load(out, dtype=torch.float32))
     torch.testing.assert_close(ours, mlx_logits(out), atol=1e-3, rtol=0)

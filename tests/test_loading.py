@@ -213,15 +213,15 @@ def test_pipelines_batches_and_sampling(packed, family):
 
 @pytest.mark.parametrize("format", ["affine", "polar"])
 @pytest.mark.parametrize("when", ["loading", "quantizing"])
-def test_a_block_on_disk_stays_packed(tiny, tmp_path, format, when):
+def test_a_block_on_disk_stays_packed(tiny, tmp_path, monkeypatch, format, when):
+    monkeypatch.setenv("AXQUANT_FUSED", "0")  # offloaded experts take the plain path, which rounds at other points
     config = AXQuantConfig(format=format)
     resident = load(tiny("granitemoe"), config)
     resident.save_pretrained(tmp_path / "packed")
     places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     source = (tmp_path / "packed", None) if when == "loading" else (tiny("granitemoe"), config)
     model = load(*source, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offload")
-    # Offloaded experts take the plain path, which rounds to 16 bits more often.
-    torch.testing.assert_close(logits(model), logits(resident), atol=0.03, rtol=0)
+    assert torch.equal(logits(model), logits(resident))
     assert all(parameter.is_meta for parameter in model.model.layers[1].parameters())
     on_disk = sum(tensor.nbytes for tensor in tensors(tmp_path / "offload").values())
     on_disk += sum(path.stat().st_size for path in (tmp_path / "offload").glob("*.dat"))  # older Transformers

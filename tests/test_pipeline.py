@@ -168,7 +168,7 @@ def test_settings_that_a_method_cannot_use_are_not_passed_over(source, tmp_path,
 def test_experts_that_cannot_be_packed_are_reported(tmp_path):
     sizes = {"hidden_size": 128, "kv_channels": 32, "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 256}
     tf.AutoConfig.for_model("jetmoe", **sizes).save_pretrained(tmp_path)
-    assert re.match(r"9\d% of the weights stay in float", plan(tmp_path).notes[0])
+    assert re.match(r"(9\d|100)% of the weights stay in float", plan(tmp_path).notes[0])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")

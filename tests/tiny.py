@@ -82,7 +82,10 @@ FAMILIES = {
         {"vocab_size": 256, "n_embd": 128, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_id": 2},
     ),
     "mixtral": ("mixtral", _DENSE | _ROPE | _LOCAL_EXPERTS),
-    "gemma3": ("gemma3_text", _DENSE | {"head_dim": 32, "query_pre_attn_scalar": 32}),
+    "gemma3": (
+        "gemma3_text",
+        _DENSE | {"head_dim": 32, "query_pre_attn_scalar": 32, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
 }
 
 

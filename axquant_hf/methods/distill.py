@@ -203,20 +203,19 @@ class _Best:
             change.copy_(best)
 
 
-def _split(job: Job, count: int) -> tuple[int, int]:
-    """How many rows `gptq` gets, and how many tuning does. The rest are held out."""
+def _trained(job: Job, count: int) -> int:
+    """How many rows `gptq` and the tuning get. The rest are held out."""
     trained = count - max(job.ranks.count, min(count // 16, 8))
     if trained < job.ranks.count:
         raise ValueError(f"distill holds some text out, so it needs at least {2 * job.ranks.count} calibration rows")
-    return max(trained // 2, job.ranks.count), trained
+    return trained
 
 
 def _tune(job: Job, survey: Survey, pieces: dict[str, Piece]) -> Blocks:
     """Replace the blocks' weights in `pieces`."""
-    (fitted, trained), student = _split(job, len(job.rows)), _Student(job, pieces)
+    trained, student = _trained(job, len(job.rows)), _Student(job, pieces)
     best = _Best(student, student.lesson(job.rows[trained:]))
-    # On rows that `gptq` has not seen, since those it has look better than they are.
-    blockwise = Blocks(replace(job, rows=job.rows[:trained][-max(fitted // 2, job.ranks.count) :]))
+    blockwise = Blocks(replace(job, rows=job.rows[: max(trained // 4, job.ranks.count)]))
     for _ in walk(blockwise, lambda step: _tune_block(survey, student.tuned[step.path], step), pieces.__getitem__, 1):
         pass
     best.consider()
@@ -240,7 +239,7 @@ def _steps(job: Job, trained: int) -> int:
 def run(job: Job) -> Iterator[Piece]:
     """No block is final before all are, so an interrupted run starts over."""
     whole = replace(job, finished=(), state={})
-    start = replace(whole, rows=job.rows[: _split(job, len(job.rows))[0]])
+    start = replace(whole, rows=job.rows[: _trained(job, len(job.rows))])
     start.survey = job.survey or take_survey(Blocks(start))
     pieces = {piece.unit: replace(piece, state={}) for piece in gptq.run(start)}
 
@@ -260,8 +259,8 @@ def shape(job: Job) -> tuple[int, int]:
 
 def cost(job: Job) -> Cost:
     job, (count, length) = replace(job, finished=()), shape(job)
-    fitted, trained = _split(job, count)
-    start, forecast, anatomy = Forecast(job, fitted, length), Forecast(job, count, length), job.source.anatomy
+    trained = _trained(job, count)
+    start, forecast, anatomy = Forecast(job, trained, length), Forecast(job, count, length), job.source.anatomy
     # Packed weights, their codes as bytes, their decoded copy, and Adam's state for their statistics.
     weights = anatomy.parameters() * (3 + forecast.itemsize)
     memory = weights + 2 * forecast.resident + len(anatomy.blocks) * forecast.graph(length)

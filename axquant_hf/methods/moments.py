@@ -8,6 +8,8 @@ from torch import Tensor
 from ..packed.weight import is_finite
 from .ranks import Ranks
 
+_RIDGE = 0.4  # times the median input's variance
+
 
 def positions(x: Tensor, ids: Tensor) -> Tensor:
     """Where in its row of `ids` each row of a layer's input stands. A token routed to several experts has several."""
@@ -67,7 +69,9 @@ class Moments:
         damping = 0.02 + 0.4 * features / (tokens[:, None] + features / 4)
         diagonal = products.diagonal(0, 1, 2)
         floor = (1e-4 * variances.mean(1, keepdim=True) + 1e-6 * diagonal.mean(1, keepdim=True)).clamp_min(1e-20)
-        return products + torch.diag_embed(damping * variances + 2e-3 * diagonal + floor)
+        # Other text will move the inputs in directions that this text left quiet, so none may count as free.
+        ridge = _RIDGE * variances.sort(1).values[:, features // 2, None]
+        return products + torch.diag_embed(damping * variances + 2e-3 * diagonal + ridge + floor)
 
     def tally(self) -> Tensor:
         """For each expert: its tokens, those skipped, its inputs that are always zero, and whether any input varies."""
