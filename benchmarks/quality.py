@@ -43,6 +43,7 @@ def _zero_point(bits: int) -> dict[str, Any]:
 
 
 _GPTQ, _DISTILL, _POLAR = {"method": "gptq"}, {"method": "distill"}, {"format": "polar"}
+_LIKE_AUTO_ROUND = {"method": "signround", "iters": 200, "nsamples": 96, "seqlen": 1024}
 ROWS = {
     "hqq-4": Row("HQQ", {}, peers.hqq),
     "bnb-4": Row("bitsandbytes NF4", {}, peers.bitsandbytes),
@@ -58,6 +59,7 @@ ROWS = {
     "planned-4": Row("`gptq`, polar, planned", _GPTQ | _POLAR, size_of=_zero_point(4)),
     "mlx-3": Row("mlx-lm", {"bits": 3}, peers.mlx_lm),
     "auto-round-3": Row("auto-round", _zero_point(3), peers.auto_round),
+    "signround-3": Row("`signround`, auto-round format", _LIKE_AUTO_ROUND | _zero_point(3)),
     "zero-point-3": Row("`gptq`, auto-round format", _GPTQ | _zero_point(3)),
     "planned-3": Row("`gptq`, auto-round format, planned", _GPTQ | _zero_point(3), size_of=_zero_point(3)),
     "distill-3": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(3), size_of=_zero_point(3)),

@@ -162,7 +162,8 @@ class _Student:
         hidden = lesson.inputs[index]
         for path, block in self.tuned.items():
             hidden = self.blocks.run(path, block.weights(), hidden, lesson.batches[index])
-        final, gradients = self.blocks.leave(hidden, lesson.batches[index])[0], []
+        final = self.blocks.leave(hidden, lesson.batches[index])[0]
+        gradients: list[Tensor] = []
         for rows, wanted, logits in self._logits(final.detach().requires_grad_(), lesson.answers[index]):
             gradients += torch.autograd.grad(logits, rows, logits.detach().softmax(1).sub_(wanted.softmax(1)))
         final.backward(torch.cat(gradients))

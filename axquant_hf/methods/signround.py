@@ -105,7 +105,9 @@ def _tune_block(step: Step) -> Streams:
     roundings = {}
     for site in sites:
         name, energy = f"{site.path}.weight", energies.get(site.path, torch.ones(site.in_features, device=job.device))
-        roundings[name] = _Rounding(orient(name, step.weights[name].to(job.device)), job.grids[site.path], energy)
+        stored = step.weights[name]
+        assert isinstance(stored, Tensor)
+        roundings[name] = _Rounding(orient(name, stored.to(job.device)), job.grids[site.path], energy)
     iters = _iters(job) if roundings else 0
     for done, index in enumerate(shuffled(len(step.batches), iters, job.settings.seed)):
         leaves = {name: each.weight(blocks.dtype).requires_grad_() for name, each in roundings.items()}

@@ -41,7 +41,7 @@ class WeightView(Tensor):
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self.module.decode().add_(other)
 
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         self.data = other.to(self.device, self.dtype, copy=True).expand(self.shape)
         return self.module.weight
 

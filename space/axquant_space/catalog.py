@@ -109,7 +109,8 @@ class Catalog:
                 self.problem = f"The list of models could not be read. {explain(error)}"
 
     def _take(self, records: list[tuple[Any, Path | None]]) -> None:
-        results, models = {}, {}
+        results: dict[str, Result] = {}
+        models: dict[str, Model] = {}
         for record, folder in records:
             with suppress(ValidationError):
                 result = Result.model_validate(record)

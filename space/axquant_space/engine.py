@@ -64,7 +64,7 @@ def _load(folder: Path) -> _Loaded:
 
 
 def _load_all(folders: Sequence[Path]) -> Generator[Status, None, list[_Loaded]]:
-    models = []
+    models: list[_Loaded] = []
     for folder in folders:
         if folder not in _loaded:
             yield Status("Loading the models", len(models) / len(folders))

@@ -16,7 +16,7 @@ if _TARGET[0].startswith("x86") and "f16c" not in FEATURES:
 
 # Numba notices changes only in a kernel's own file, so the names of cache files carry a digest of all of them.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_compiled = []  # an address is valid only while its function lives
+_compiled: list[Any] = []  # an address is valid only while its function lives
 
 
 def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., int]:
@@ -35,6 +35,6 @@ def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., int]:
         except (RuntimeError, OSError):  # neither the package's folder nor the user's cache can be written
             compiled = numba.cfunc(signature, error_model="numpy")(function)
         _compiled.append(compiled)
-        return compiled.address
+        return _compiled[-1].address
 
     return address

@@ -29,7 +29,10 @@ _RECORD = _FIELDS + _ARGUMENTS
 _START, _STOP, _YIELD, _TICKETS, _DONE, _HEADER = 0, 1, 2, 16, 32, 48  # the counters have cache lines of their own
 _PATIENCE = 2000  # spins before a waiting thread offers its core to others
 
-_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _yield = ctypes.CDLL(None).sched_yield
 _YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value or 0
 # The OpenMP runtime that PyTorch is linked to. A pool of our own would compete with its spinning threads.
 _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

@@ -44,7 +44,7 @@ class Coding(NamedTuple):
         """Deep blocks cover most of a row, and shallower ones the rest, so that no load passes its end."""
         if not self.group_size:
             return [1]
-        depths = []
+        depths: list[int] = []
         for depth in (16, 8, 4, 2):
             fits = depth * self.bits <= 32
             if fits and self.group_size % (depth * LANES) == 0:

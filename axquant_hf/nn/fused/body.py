@@ -48,7 +48,7 @@ class Fusion:
                 self._watch, self._step, self.verdicts = None, None, {}
                 watch = Watch(body)
                 self._decoder = None if intercepted(body) else recognise(body)
-                self._watch, self._step = watch, self._decoder and guarded(_build, self._decoder)
+                self._watch, self._step = watch, guarded(_build, self._decoder) if self._decoder else None
             if self._step and (size := (batch - 1).bit_length()) not in self.verdicts:
                 self.verdicts[size] = bool(guarded(_audition, body, self._decoder, self._step, batch))
             return self._step if self._step and self.verdicts[size] else None
@@ -93,13 +93,13 @@ def _fused_class(cls: Any) -> type:
 
 
 def install(model: Any) -> None:
-    if type(head := model.get_output_embeddings()) is nn.Linear:
+    if (head := model.get_output_embeddings()).__class__ is nn.Linear:
         head.__class__ = FloatHead
     bodies: list[Any] = [module for module in model.modules() if hasattr(module, "embed_tokens")]
     for body in bodies:
         stock = type(body).__module__.startswith("transformers.models.") and not isinstance(body, Fused)
         if stock and getattr(getattr(body, "config", None), "model_type", None) in FAMILIES:
-            body.__class__, body.fusion = _fused_class(type(body)), Fusion()
+            body.__class__, body.fusion = _fused_class(body.__class__), Fusion()
             shortcut = ExpertsShortcut(type(body).__module__)
             for module in body.modules():
                 if isinstance(module, Experts):
@@ -107,7 +107,7 @@ def install(model: Any) -> None:
 
 
 def uninstall(model: Any) -> None:
-    if type(head := model.get_output_embeddings()) is FloatHead:
+    if (head := model.get_output_embeddings()).__class__ is FloatHead:
         head.__class__ = nn.Linear
     for body in [module for module in model.modules() if isinstance(module, Fused)]:
         del body.fusion
@@ -128,7 +128,8 @@ def _as_call(body: Any, kwargs: dict[str, Any]) -> Call | None:
     )
     if (ids is None) == (embeddings is None) or not isinstance(cache, Cache) or not is_enabled():
         return None
-    weight, new = body.norm.weight, embeddings if ids is None else ids
+    new: Any = embeddings if ids is None else ids
+    weight = body.norm.weight
     if new.shape[1:] != ((1, len(weight)) if ids is None else (1,)) or (ids is None and new.dtype != weight.dtype):
         return None
     settings = vars(body.config)

@@ -30,7 +30,7 @@ class CpuStep:
         if layers is None:
             return None
         stops = tuple(index for index, layer in enumerate(layers) if stock_cache.is_foreign(layer))
-        hidden = call.embeddings if call.ids is None else decoder.embedding.forward(call.ids)
+        hidden: Any = call.embeddings if call.ids is None else decoder.embedding.forward(call.ids)
         cos, sin = decoder.rotation(hidden, call.positions)
         key = (batch, cos.shape[-1], stops, torch.get_num_threads())
         if (blocks := self._idle.pop(key, None)) is None:

@@ -59,7 +59,7 @@ class Blocks(Layers):
                 mixed = self._attention(normed, block.mixer, index, index in stops)
             else:
                 mixed = self._delta_net(normed, block.mixer, index)
-            accumulate(self._program, x, *self._project(mixed, block.mixer.out), block.residual_scale)
+            accumulate(self._program, x, self._project(mixed, block.mixer.out)[0], block.residual_scale)
             normed = self._norm(x, block.mlp_norm)
             if isinstance(block.mlp, Mlp):
                 accumulate(self._program, x, self._mlp(normed, block.mlp), block.residual_scale)

@@ -71,8 +71,8 @@ class ExpertsPass(Layers):
         out = torch.zeros(x.shape, dtype=torch.float32, device="cpu")
         tensors = x.float().contiguous(), experts.long().contiguous(), weights.float().contiguous(), out
         step = max(1, max(_SLOTS_AT_ONCE, 32 * count) // weights.shape[1])
-        for tokens, *routed in zip(*(tensor.split(step) for tensor in tensors), strict=True):
-            self._add_experts(tokens, mlp, *routed, 1.0)
+        for tokens, chosen, shares, sums in zip(*(tensor.split(step) for tensor in tensors), strict=True):
+            self._add_experts(tokens, mlp, chosen, shares, sums, 1.0)
             self._program.recycle()
         self._program.run(torch.get_num_threads())
         return out.to(x.dtype)

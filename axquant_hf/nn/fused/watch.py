@@ -15,7 +15,7 @@ class Watch:
     def __init__(self, body: nn.Module) -> None:
         self._modules = list(body.modules())[1:]
         self._attributes = [vars(module) for module in self._modules]
-        self._tables = [body._modules]
+        self._tables: list[dict] = [body._modules]
         for module in self._modules:
             self._tables += [module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks]
         self._empty = [table for table in self._tables if not table]
@@ -35,7 +35,7 @@ class Watch:
         )
 
     def _current_members(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))  # type: ignore[arg-type]
+        return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def _current_state(self) -> list[object]:
         return [

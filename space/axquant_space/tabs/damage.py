@@ -54,8 +54,10 @@ class Damage:
 
             with closing(self._host.run(engine.compare, [model.base or model, model], text)) as steps:
                 for step in steps:
-                    is_status = isinstance(step, Status)
-                    yield views.note(step) if is_status else views.render("damage.html", model=model, damage=step)
+                    if isinstance(step, Status):
+                        yield views.note(step)
+                    else:
+                        yield views.render("damage.html", model=model, damage=step)
         except Exception as error:
             yield views.note(error)
 
