@@ -2,7 +2,7 @@
 
     python benchmarks/pipeline_speed.py [hqq] [scaling] [block]
 
-`hqq` needs `pip install hqq`. `block` times `rtn` on a slice of one block of Qwen3.5-397B-A17B.
+`hqq` needs `pip install hqq`. `block` times a slice of one block of Qwen3.5-397B-A17B.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
 
 from axquant_hf import AXQuantConfig, convert, evaluate, quantize
+from axquant_hf.methods.feedback import factor_inputs, round_with_feedback
+from axquant_hf.packed import AffineGrid
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[1] / "docs/architecture.md"
@@ -93,6 +95,15 @@ def block(folder: Path) -> None:
     print(
         f"an expert {each:.3f} s, the rest of a block {rest:.1f} s; 512 experts and the rest {512 * each + rest:.0f} s"
     )
+    print(f"gptq's factoring and rounding of an expert {min(seconds(feedback) for _ in range(2)):.1f} s")
+
+
+def feedback() -> None:
+    """The gate and up rows of one expert, and then its down rows."""
+    grid = AffineGrid(4, 64, torch.bfloat16)
+    for rows, columns in ((2048, 4096), (4096, 1024)):
+        factor = factor_inputs(torch.eye(columns)[None] + 0.1, grid)
+        round_with_feedback(torch.randn(1, rows, columns), grid, factor, torch.eye(512).repeat(rows // 512, 1, 1) + 0.1)
 
 
 ROWS = {"hqq": beside_hqq, "scaling": scaling, "block": block}

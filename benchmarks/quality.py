@@ -21,6 +21,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from axquant_hf import AXQuantConfig, Plan, evaluate, plan, quantize
+from axquant_hf.planning.recipes import read_recipe
 
 RESULTS, DOCS = Path(__file__).with_suffix(".json"), Path(__file__).parents[1] / "docs"
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -52,17 +53,16 @@ ROWS = {
     "rtn-4": Row("`rtn`, affine", {}),
     "gptq-4": Row("`gptq`, affine", _GPTQ),
     "self-4": Row("`gptq`, affine, on the model's own text", _GPTQ | {"calibration": None}),
+    "best-4bit": Row("`best-4bit`: `gptq`, affine, planned", read_recipe("best-4bit")),
     "distill-4": Row("`distill`, affine", _DISTILL),
     "layer-mix-4": Row("`gptq`, layer-mix", _GPTQ | {"format": "layer-mix"}),
-    "zero-point-4": Row("`gptq`, auto-round format", _GPTQ | _zero_point(4)),
-    "polar-4": Row("`gptq`, polar", _GPTQ | _POLAR),
     "planned-4": Row("`gptq`, polar, planned", _GPTQ | _POLAR, size_of=_zero_point(4)),
     "mlx-3": Row("mlx-lm", {"bits": 3}, peers.mlx_lm),
     "auto-round-3": Row("auto-round", _zero_point(3), peers.auto_round),
     "signround-3": Row("`signround`, auto-round format", _LIKE_AUTO_ROUND | _zero_point(3)),
-    "zero-point-3": Row("`gptq`, auto-round format", _GPTQ | _zero_point(3)),
     "planned-3": Row("`gptq`, auto-round format, planned", _GPTQ | _zero_point(3), size_of=_zero_point(3)),
     "distill-3": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(3), size_of=_zero_point(3)),
+    "best-3bit": Row("`best-3bit`: `gptq`, affine, planned", read_recipe("best-3bit")),
     "auto-round-2": Row("auto-round", _zero_point(2), peers.auto_round),
     "distill-2": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(2), size_of=_zero_point(2)),
     "polarquant-5": Row("PolarQuant's own rounding", _POLAR | {"bits": 5}, peers.polarquant),

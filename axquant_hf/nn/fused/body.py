@@ -107,8 +107,8 @@ def install(model: Any) -> None:
 
 
 def uninstall(model: Any) -> None:
-    if (head := model.get_output_embeddings()).__class__ is FloatHead:
-        head.__class__ = nn.Linear
+    if isinstance(head := model.get_output_embeddings(), FloatHead):
+        head.__class__ = nn.Linear  # type: ignore[assignment]
     for body in [module for module in model.modules() if isinstance(module, Fused)]:
         del body.fusion
         for module in body.modules():
