@@ -78,7 +78,7 @@ ROWS = {
 
 def produce(row: Row, calibration: Path, folder: Path) -> tuple[Plan, float]:
     """Write the row's model. Returns its sizes, and the CPU seconds that quantizing took."""
-    settings = BLOCKS_ONLY | {"calibration": calibration} | row.settings
+    settings = BLOCKS_ONLY | ({"calibration": calibration} if "method" in row.settings else {}) | row.settings
     if row.size_of:
         settings["target_bpw"] = plan(row.model, AXQuantConfig(**BLOCKS_ONLY, **row.size_of)).bits_per_weight
     config, start = AXQuantConfig(**settings), time.process_time()
