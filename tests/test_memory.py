@@ -33,13 +33,13 @@ def stream(name):
     return quantize(root / name, root / f"{name}-out", overwrite=True)
 
 def calibrate(name, **settings):
-    text = {"calibration": root / "text", "nsamples": 2, "seqlen": 16, "overrides": {"*.mlp.*": 16}}
+    text = {"calibration": root / "text", "nsamples": 2, "seqlen": 16, "overrides": {"mlp": 16, "*[qko]_proj": 16}}
     return quantize(root / name, root / "calibrated", AXQuantConfig(**text, **settings), overwrite=True)
 
 CALIBRATED = {
     "gptq": dict(method="gptq"),
     "signround": dict(method="signround", iters=1),
-    "planner": dict(target_bpw=14),
+    "planner": dict(target_bpw=15.8),
 }
 
 def score(name):
@@ -55,8 +55,8 @@ found["packed"] = model.get_memory_footprint()
 found["save"] = peak(lambda: model.save_pretrained(root / "saved"))[0]
 del model
 found["quantize 4"], found["eval 4"] = peak(lambda: stream("4"))[0], peak(lambda: score("4"))[0]
+calibrate("4", method="gptq")
 for label, settings in CALIBRATED.items():
-    calibrate("4", **settings)
     found |= {f"{label} {name}": peak(lambda: calibrate(name, **settings))[0] for name in ("4", "40")}
 resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 128 * 2**20, -1))
 found["quantize 40"], found["eval 40"] = peak(lambda: stream("40"))[0], peak(lambda: score("40"))[0]

@@ -15,7 +15,7 @@ from loopback_hub import LoopbackHub
 from axquant_hf import AXQuantConfig, quantize
 
 SPACE = Path(__file__).resolve().parents[2] / "space"
-PATIENCE = 180  # seconds; only a failing test waits this long
+PATIENCE = 300  # seconds; only a failing test waits this long
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,9 @@ class Switch:
 
     is_stopped: bool = False
 
+    def start(self) -> None:
+        self.is_stopped = False
+
     def stop(self) -> str:
         self.is_stopped = True
         return views.note("Stopped.")
@@ -51,10 +54,10 @@ class Quantize:
         self._inputs = [self._model, self._recipe]
         self.show_plan_on(show.click, self._model.submit, self._recipe.input)
         switch, outputs = gr.State(Switch()), [status, self._plan, self.made]
-        self.running = run.click(
-            self._run, [*self._inputs, switch], outputs, show_progress_on=self._model, **QUANTIZING
-        )
-        stop.click(Switch.stop, switch, status, cancels=self.running, **AT_ONCE)
+        started = run.click(Switch.start, switch, None, **AT_ONCE)
+        inputs = [*self._inputs, switch]
+        self.running = started.then(self._run, inputs, outputs, show_progress_on=self._model, **QUANTIZING)
+        stop.click(Switch.stop, switch, status, **AT_ONCE)
 
     def show_plan_on(self, *triggers: Any) -> None:
         outputs = [self._plan, self._recipe]
@@ -90,7 +93,8 @@ class Quantize:
         listing.require_loadable(self._host.settings.max_model_bytes)
 
     def _run(self, text: str, recipe: str, switch: Switch, request: gr.Request) -> Iterator[tuple[Any, ...]]:
-        switch.is_stopped = False
+        if switch.is_stopped:  # while it waited in the queue
+            return
         try:
             yield views.note(Status("Reading the model's config")), gr.skip(), gr.skip()
             listing, plan = _plan(text, recipe)
@@ -99,8 +103,11 @@ class Quantize:
             with closing(self._make(listing, recipe, request.session_hash)) as steps:
                 for status in steps:
                     if switch.is_stopped:
-                        return
+                        break
                     yield views.note(status), gr.skip(), gr.skip()
+            if switch.is_stopped:  # said again, since a status that was on its way may have overwritten it
+                yield switch.stop(), gr.skip(), gr.skip()
+                return
             yield "", gr.skip(), views.render("made.html", made=self._host.keeper.of(request.session_hash))
         except Exception as error:
             yield views.note(error), gr.skip(), gr.skip()
