@@ -153,8 +153,22 @@ def test_a_window_holds_over_a_cache_that_keeps_everything():
     check_against_plain(packed_model("mistral"), make_options=lambda: {CACHE: DynamicCache()})
 
 
-def test_a_cache_layer_of_another_class(hybrid):
-    check_against_plain(hybrid, prompts(2, 45, padding=4), 4, lambda: {CACHE: PolarCache(hybrid.config, 4, 8)})
+@pytest.mark.parametrize(("length", "tokens", "beams"), [(150, 4, 1), (36, 40, 1), (45, 4, 2)])
+def test_a_packed_cache(hybrid, length, tokens, beams):
+    """A short prompt has no coded tokens at first, and its layer is then one of another class to the step."""
+    options = lambda: {CACHE: PolarCache(hybrid.config, 4, 8), "num_beams": beams}  # noqa: E731
+    check_against_plain(hybrid, prompts(2, length, padding=4), tokens, options)
+
+
+@torch.no_grad()
+def test_a_cache_whose_keys_alone_were_replaced(llama):
+    cache = DynamicCache(config=llama.config)
+    llama(tiny.IDS, **{CACHE: cache})
+    for token in (5, 6):
+        llama(torch.tensor([[token]]), **{CACHE: cache})
+    expected = llama(torch.tensor([[7]]), **{CACHE: copy.deepcopy(cache)}).logits
+    cache.layers[0].keys = torch.cat([cache.layers[0].keys], 2)
+    assert torch.equal(llama(torch.tensor([[7]]), **{CACHE: cache}).logits, expected)
 
 
 def test_prompt_lookup_crops_the_cache(llama):

@@ -40,7 +40,7 @@ class PolarCache(DynamicCache):
 
 
 class PolarLayer(DynamicLayer):
-    """`coded` holds the older keys and values, `[batch, heads, tokens, ...]`; `keys` and `values` the newer ones.
+    """`coded` holds the older tokens, as contiguous `[batch, heads, tokens, ...]`; `keys` and `values` the newer ones.
 
     Each head's vector for a token is one rotated block with one scale.
     """
@@ -86,7 +86,11 @@ class PolarLayer(DynamicLayer):
         exact = max(0, kept - self.coded_tokens)
         self.keys, self.values = self.keys[:, :, :exact], self.values[:, :, :exact]
         if kept < self.coded_tokens:
-            self.coded = tuple(band.map_rows(lambda t: t[:, :, :kept].clone()) for band in self.coded if kept)
+            self.coded = tuple(
+                band.map_rows(lambda t: t[:, :, :kept].clone(memory_format=torch.contiguous_format))
+                for band in self.coded
+                if kept
+            )
 
     def reset(self) -> None:
         self.__dict__.update(keys=None, values=None, coded=(), is_initialized=False)
@@ -103,7 +107,7 @@ class PolarLayer(DynamicLayer):
     def _map_batch(self, function: Callable[[Tensor], Tensor]) -> None:
         if self.get_seq_length():
             self.keys, self.values = function(self.keys), function(self.values)
-            self.coded = tuple(band.map_rows(function) for band in self.coded)
+            self.coded = tuple(band.map_rows(lambda tensor: function(tensor).contiguous()) for band in self.coded)
 
 
 def _encode(states: Tensor, bits: int) -> Band:
@@ -111,7 +115,7 @@ def _encode(states: Tensor, bits: int) -> Band:
     size = states.shape[-1]
     grid = PolarGrid(bits, max(32, 1 << (size - 1).bit_length()), torch.bfloat16)
     with torch.autocast(states.device.type, enabled=False):
-        blocks = grid.transform(states.detach().float()).unsqueeze(-2)
+        blocks = grid.transform(states.detach().float().contiguous()).unsqueeze(-2)
     norms = blocks.norm(dim=-1, keepdim=True).clamp_min(1e-12)
     codes = grid.nearest(blocks / norms)
     # Rounding shortens a vector along its own direction, which would flatten the attention. This scale undoes that.

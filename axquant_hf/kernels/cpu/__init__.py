@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...packed import Band
 from .. import dense, reference
-from . import products
+from . import coded
 from .compiler import FEATURES
 from .emit import KINDS, LANES
 from .matrices import Matrix, sort_slots
@@ -75,9 +75,9 @@ def history(band: Band, exact: Tensor) -> Tensor:
     if band.scales.shape[:2] + band.scales.shape[3:] != (batch, heads, 1) or size != band.group_size:
         return reference.history(band, exact)
     matrix, program = Matrix.of(band), Program()
-    out, row = exact.new_empty(batch, heads, matrix.rows + kept, size), program.scratch(batch * heads, size)
-    arguments = *matrix.tensors, matrix.rows, exact.contiguous(), kept, row, out
-    program.add(products.history(matrix.coding, KINDS[exact.dtype]), batch * heads, *arguments)
+    (codes, scales, _, levels), out = matrix.tensors, exact.new_empty(batch, heads, matrix.rows + kept, size)
+    arguments = codes, scales, levels, matrix.rows, exact.contiguous(), kept, out
+    program.add(coded.history(matrix.coding, KINDS[exact.dtype]), batch * heads, *arguments)
     _run(program, 4 * out.numel())
     return out
 

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+from .coded import rotated
 from .compiler import kernel
 from .emit import FLOAT32, LANES, Emitter, Value, item_size
+from .products import register
+from .unpacking import Coding
 from .vectors import (
     Vector,
+    butterflies,
     exp,
     instruction,
     int64s,
@@ -27,7 +31,9 @@ from .vectors import (
 
 # The cache moves from step to step, so kernels find it through a *view*: int64 fields that describe keys and values
 # `[batch, heads, length, head_dim]` of equal strides, and a mask (or zero) of int64 whose rows start at those keys.
-KEYS, VALUES, BATCH_STRIDE, HEAD_STRIDE, LENGTH, MASK, MASK_STRIDE, VIEW_SIZE = range(8)
+KEYS, VALUES, BATCH_STRIDE, HEAD_STRIDE, LENGTH, MASK, MASK_STRIDE = range(7)
+# A packed cache has `CODED` more positions before those, as two contiguous bands. The mask's rows then start at these.
+CODED, KEY_CODES, KEY_SCALES, VALUE_CODES, VALUE_SCALES, LEVELS, VIEW_SIZE = range(7, 14)
 CHUNK = 64  # positions; all heads that share them pass over them while they are in the nearest cache
 STATE_SIZE = CHUNK + 16  # a head's scores, then its softmax's running peak and sum
 
@@ -97,9 +103,12 @@ def _fetch(keys: int, values: int, start: int, size: int) -> None:
 
 
 @kernel
-def attend(head_dim: int, kind: int) -> Callable[..., None]:
-    """A task is `span` of the `count` query heads of all sequences. A `stride` over `head_dim` means a gate."""
-    size = item_size(kind)
+def attend(head_dim: int, kind: int, coding: Coding | None) -> Callable[..., None]:
+    """A task is `span` of the `count` query heads of all sequences. A `stride` over `head_dim` means a gate.
+
+    With a `coding`, each task restores the coded positions a chunk at a time, in its own part of `room`.
+    """
+    size, is_coded, code = item_size(kind), coding is not None, register(coding) if coding else ""
 
     def run(
         task: int,
@@ -116,32 +125,46 @@ def attend(head_dim: int, kind: int) -> Callable[..., None]:
         address: int,
         states: int,
         out: int,
+        room: int,
     ) -> None:
         view, first, last = int64s(address), task * span, min((task + 1) * span, count)
-        keys, values, length = view[KEYS], view[VALUES], view[LENGTH]
-        oldest = max(0, length - window) if window else 0
+        coded = view[CODED] if is_coded else 0
+        length, room = coded + view[LENGTH], room + 2 * CHUNK * head_dim * size * task
+        start = max(0, length - window) if window else 0
         for head in range(first, last):
-            if head == first or head % sharing == 0:
-                at = _position(view, head, heads, sharing) + oldest * head_dim
-                _fetch(keys, values, at * size, min(CHUNK, length - oldest) * head_dim * size)
+            if (head == first or head % sharing == 0) and start >= coded:
+                at = _position(view, head, heads, sharing) + (start - coded) * head_dim
+                _fetch(view[KEYS], view[VALUES], at * size, min(CHUNK, length - start) * head_dim * size)
             sink = item(sinks, head % heads, sinks_kind) if sinks else np.float32(-np.inf)
             store(states, head * STATE_SIZE + CHUNK, FLOAT32, sink)
             store(states, head * STATE_SIZE + CHUNK + 1, FLOAT32, 1 if sinks else 0)
             store(out, head * head_dim, FLOAT32, zeros(head_dim))
-        for start in range(oldest, length, CHUNK):
-            positions = min(CHUNK, length - start)
+        while start < length:
+            positions = min(CHUNK, (coded if start < coded else length) - start)
             for head in range(first, last):
-                row, state = head // heads, states + 4 * head * STATE_SIZE
-                at = _position(view, head, heads, sharing) + start * head_dim
+                row, state, is_new = head // heads, states + 4 * head * STATE_SIZE, head == first or head % sharing == 0
                 masked, mask = view[MASK] != 0, int64s(view[MASK] + 8 * (row * view[MASK_STRIDE] + start))
                 query = load(queries, head * stride, FLOAT32, head_dim) * real(scaling)
-                if head == first or head % sharing == 0:
-                    _fetch(
-                        keys,
-                        values,
-                        (at + CHUNK * head_dim) * size,
-                        min(CHUNK, length - start - CHUNK) * head_dim * size,
-                    )
+                if start < coded:
+                    keys, values, at = room, room + CHUNK * head_dim * size, 0
+                    if is_coded:  # a constant, so that the other variant is compiled without this
+                        number, levels = head // sharing * coded + start, view[LEVELS]
+                        for side in range(2):
+                            codes, scales = view[KEY_CODES + 2 * side], view[KEY_SCALES + 2 * side]
+                            target = values if side else keys
+                            for i in range(positions if is_new else 0):
+                                store(
+                                    target,
+                                    i * head_dim,
+                                    kind,
+                                    butterflies(rotated(code, codes, scales, levels, number + i)),
+                                )
+                else:
+                    keys, values = view[KEYS], view[VALUES]
+                    at = _position(view, head, heads, sharing) + (start - coded) * head_dim
+                    if is_new:
+                        ahead = min(CHUNK, length - start - CHUNK) * head_dim * size
+                        _fetch(keys, values, (at + CHUNK * head_dim) * size, ahead)
                 store(state, 0, FLOAT32, zeros(CHUNK) - np.inf)
                 for i in range(0, positions - positions % LANES, LANES):
                     store(state, i, FLOAT32, _scores(query, keys + (at + i * head_dim) * size, kind))
@@ -161,6 +184,7 @@ def attend(head_dim: int, kind: int) -> Callable[..., None]:
                     if not masked or mask[i]:
                         result += load(values, at + i * head_dim, kind, head_dim) * item(state, i, FLOAT32)
                 store(out, head * head_dim, FLOAT32, result)
+            start += positions
         for head in range(first, last):
             mass = item(states, head * STATE_SIZE + CHUNK + 1, FLOAT32)
             result = load(out, head * head_dim, FLOAT32, head_dim) * (1 / mass if mass else 0.0)

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from .compiler import kernel
 from .emit import F32, FLOAT32, I32, I64, LANES, Emitter, Value, item_size
 from .unpacking import FLOATS, Coding, Row, arrange_block, dot_pairs, for_blocks, read_table, sums_at
-from .vectors import butterflies, instruction, int64s, load, store
+from .vectors import instruction, int64s
 
 ROWS = 4  # of a tile, which shares each load of the input
 _TOKENS = 4  # of a tile for many tokens, which shares the unpacking
@@ -66,7 +66,7 @@ def _tile(e: Emitter, coding: Coding, rows: list[Row], inputs: list[Value], widt
 @instruction
 def _multiply_rows(typing: Any, code: Any, matrix: Any, width: Any, start: Any, stop: Any, xs: Any, outs: Any) -> Any:
     """For each of the addresses `xs` and `outs`: `out[row] = x . matrix[row]`, from row `start` to `stop`."""
-    coding = _CODINGS[code.literal_value]
+    coding = CODINGS[code.literal_value]
     height = ROWS if len(xs) == 1 or (LANES == 16 and not coding.paired) else ROWS // 2  # as the registers allow
 
     def emit(e: Emitter, _: Value, matrix: Value, width: Value, start: Value, stop: Value, *tuples: Value) -> None:
@@ -90,7 +90,7 @@ def multiply(coding: Coding) -> Callable[..., None]:
 
     `runs` and `order` come from `routing.sort_slots`. Without them there is one matrix, and all slots use it.
     """
-    code, bits = _register(coding), coding.bits
+    code, bits = register(coding), coding.bits
 
     def run(
         task: int,
@@ -141,7 +141,7 @@ def multiply(coding: Coding) -> Callable[..., None]:
 
 @instruction
 def _arrange_row(typing: Any, code: Any, kind: Any, x: Any, out: Any, width: Any) -> Any:
-    coding, x_kind = _CODINGS[code.literal_value], kind.literal_value
+    coding, x_kind = CODINGS[code.literal_value], kind.literal_value
 
     def emit(e: Emitter, _: Value, __: Value, x: Value, out: Value, width: Value) -> None:
         def block(column: Value, depth: int) -> None:
@@ -160,7 +160,7 @@ def _arrange_row(typing: Any, code: Any, kind: Any, x: Any, out: Any, width: Any
 @kernel
 def arrange(coding: Coding, kind: int) -> Callable[..., None]:
     """`width` columns of a row of `x`, from `column`, to a row of `out`, which is half as long again."""
-    code, size = _register(coding), item_size(kind)
+    code, size = register(coding), item_size(kind)
 
     def run(row: int, x: int, x_stride: int, column: int, out: int, width: int) -> None:
         _arrange_row(code, kind, x + size * (row * x_stride + column), out + 6 * row * width, width)
@@ -170,7 +170,7 @@ def arrange(coding: Coding, kind: int) -> Callable[..., None]:
 
 @instruction
 def _decode_row(typing: Any, code: Any, kind: Any, matrix: Any, width: Any, number: Any, out: Any) -> Any:
-    coding, out_kind = _CODINGS[code.literal_value], kind.literal_value
+    coding, out_kind = CODINGS[code.literal_value], kind.literal_value
 
     def emit(e: Emitter, _: Value, __: Value, matrix: Value, width: Value, number: Value, out: Value) -> None:
         row = Row(e, coding, cgutils.unpack_tuple(e.builder, matrix), width, number)
@@ -186,7 +186,7 @@ def _decode_row(typing: Any, code: Any, kind: Any, matrix: Any, width: Any, numb
 @kernel
 def decode(coding: Coding, kind: int) -> Callable[..., None]:
     """A chunk of rows as floats."""
-    code, size = _register(coding), item_size(kind)
+    code, size = register(coding), item_size(kind)
 
     def run(
         task: int, codes: int, scales: int, biases: int, levels: int, rows: int, width: int, chunk: int, out: int
@@ -197,37 +197,10 @@ def decode(coding: Coding, kind: int) -> Callable[..., None]:
     return run
 
 
-@kernel
-def history(coding: Coding, kind: int) -> Callable[..., None]:
-    """One head of a cache: its `coded` vectors, each one group that is rotated back, and then its `kept` exact ones."""
-    code, size, factor = _register(coding), coding.group_size, coding.group_size**-0.5
-
-    def run(
-        head: int,
-        codes: int,
-        scales: int,
-        biases: int,
-        levels: int,
-        coded: int,
-        exact: int,
-        kept: int,
-        row: int,
-        out: int,
-    ) -> None:
-        first, row = head * (coded + kept), row + 4 * size * head
-        for token in range(coded):
-            _decode_row(code, FLOAT32, (codes, scales, biases, levels), size, head * coded + token, row)
-            store(out, (first + token) * size, kind, butterflies(load(row, 0, FLOAT32, size) * factor))
-        for token in range(kept):
-            store(out, (first + coded + token) * size, kind, load(exact, (head * kept + token) * size, kind, size))
-
-    return run
+CODINGS: dict[str, Coding] = {}
 
 
-_CODINGS: dict[str, Coding] = {}
-
-
-def _register(coding: Coding) -> str:
+def register(coding: Coding) -> str:
     """A name under which an intrinsic finds the coding: Numba hands it strings as constants, but not records."""
-    _CODINGS[repr(coding)] = coding
+    CODINGS[repr(coding)] = coding
     return repr(coding)

@@ -45,7 +45,7 @@ def instruction(define: Callable[..., Any]) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
-def literal(argument: Any) -> int:
+def literal(argument: Any) -> Any:
     if not isinstance(argument, types.Literal):
         raise RequireLiteralValue(argument)
     return argument.literal_value

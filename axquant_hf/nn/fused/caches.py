@@ -17,7 +17,9 @@ def extend(layer: Any) -> None:
     They become views of roomier buffers, so that a step does not copy the whole cache. Only the newest view may grow
     into the room behind it; one that was cropped, copied or already extended moves to a buffer of its own.
     """
-    layer.keys, layer.values = _extended(layer.keys), _extended(layer.values)
+    # Kernels take one set of strides for both, and the caller may have replaced only one.
+    room = min(_take_room(layer.keys), _take_room(layer.values)) if layer.keys.stride() == layer.values.stride() else 0
+    layer.keys, layer.values = _extended(layer.keys, room), _extended(layer.values, room)
 
 
 def drop_oldest(states: Tensor) -> Tensor:
@@ -25,9 +27,9 @@ def drop_oldest(states: Tensor) -> Tensor:
     return _with_room(states[:, :, 1:], _take_room(states))
 
 
-def _extended(states: Tensor) -> Tensor:
+def _extended(states: Tensor, room: int) -> Tensor:
     batch, heads, length, size = states.shape
-    if not (room := _take_room(states)):
+    if not room:
         room = max(_LEAST_ROOM, length // 8)
         buffer = states.new_empty(batch, heads, length + room, size)
         buffer[:, :, :length] = states

@@ -11,6 +11,7 @@ from ...kernels.cpu import attention, delta, routing, rows
 from ...kernels.cpu.emit import KINDS, LANES
 from ...kernels.cpu.matrices import accumulate
 from ...kernels.cpu.program import Order
+from ...kernels.cpu.unpacking import Coding
 from .cpu_layers import Layers, can_project, expect
 from .structure import Attention, Decoder, DeltaNet, Mixture, Mlp, Norm, Projection, weight_of
 
@@ -41,9 +42,20 @@ def _projections(part: Any) -> Iterator[Projection]:
 
 
 class Blocks(Layers):
-    """The program for one batch size. It stops before the attention of each block in `stops`."""
+    """The program for one batch size. It stops before the attention of each block in `stops`.
 
-    def __init__(self, decoder: Decoder, batch: int, rotary: int, stops: tuple[int, ...], threads: int) -> None:
+    `codings` tells, for each block, how its cache layer packs older tokens, if it does.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        batch: int,
+        rotary: int,
+        stops: tuple[int, ...],
+        codings: tuple[Coding | None, ...],
+        threads: int,
+    ) -> None:
         super().__init__(decoder.dtype)
         self._decoder, self._batch, self._threads = decoder, batch, threads
         self._hidden, self._cos, self._sin = (
@@ -56,7 +68,7 @@ class Blocks(Layers):
         for index, block in enumerate(decoder.blocks):
             normed = self._norm(x, block.mixer_norm)
             if isinstance(block.mixer, Attention):
-                mixed = self._attention(normed, block.mixer, index, index in stops)
+                mixed = self._attention(normed, block.mixer, index, index in stops, codings[index])
             else:
                 mixed = self._delta_net(normed, block.mixer, index)
             accumulate(self._program, x, self._project(mixed, block.mixer.out)[0], block.residual_scale)
@@ -97,7 +109,7 @@ class Blocks(Layers):
         shared = None if mixture.shared is None else expect(self._mlp(x, mixture.shared), *x.shape)
         self._add_experts(x, mixture.experts, experts, weights, residual, scale, shared, *gate)
 
-    def _attention(self, x: Tensor, mixer: Attention, index: int, stop: bool) -> Tensor:
+    def _attention(self, x: Tensor, mixer: Attention, index: int, stop: bool, coding: Coding | None) -> Tensor:
         program, batch, size, kind = self._program, self._batch, mixer.head_dim, KINDS[self._decoder.dtype]
         q, k, v = self._project(x, mixer.q, mixer.k, mixer.v)
         stride = size * (1 + mixer.gated)
@@ -115,10 +127,11 @@ class Blocks(Layers):
         sinks = (None, 0) if mixer.sinks is None else _typed(expect(mixer.sinks.sinks, mixer.heads))
         out = program.scratch(batch, mixer.heads * size)
         program.add(
-            attention.attend(size, kind),
-            -(-count // span),
+            attention.attend(size, kind, coding),
+            tasks := -(-count // span),
             *(span, count, mixer.heads, -(-mixer.heads // mixer.kv_heads), q, stride, mixer.scaling, mixer.window),
             *(*sinks, view, program.scratch(count, attention.STATE_SIZE), out),
+            program.scratch(tasks, 2, attention.CHUNK, size, dtype=self._decoder.dtype) if coding else None,
             order=Order.AFTER,
         )
         return out

@@ -81,10 +81,6 @@ def _record(layer: Any, mask: Tensor | None) -> tuple[int, ...]:
     if not isinstance(layer, DynamicLayer):
         return layer.conv_states[0].data_ptr(), layer.recurrent_states[0].data_ptr(), 0, 0, 0, 0
     caches.extend(layer)
-    if layer.keys.stride() != layer.values.stride():  # the caller replaced one of them, and a record has one `room`
-        layer.keys, layer.values = (
-            states.clone(memory_format=torch.contiguous_format) for states in (layer.keys, layer.values)
-        )
     keys, length = layer.keys, layer.keys.shape[2]
     padding = (0, 0) if mask is None else (mask.data_ptr() + 8 * (mask.shape[1] - length), mask.shape[1])
     return keys.data_ptr(), layer.values.data_ptr(), keys.stride(1) // keys.shape[3], length, *padding
