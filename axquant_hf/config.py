@@ -111,6 +111,10 @@ class AXQuantConfig(QuantizationConfigMixin):
         if changes.get("target_bpw") or changes.get("nominal_bpw"):  # one budget replaces the other
             changes = {"target_bpw": None, "nominal_bpw": None, **changes}
         with reading(os.fspath(recipe)):
+            has_budget = any({**settings, **changes}.get(key) for key in ("target_bpw", "nominal_bpw"))
+            is_resized = changes.get("bits", settings.get("bits")) != settings.get("bits")
+            if has_budget and is_resized and "target_bpw" not in changes:
+                raise ValueError("its budget chooses the widths, so bits would change nothing; give target_bpw instead")
             own = _checked_overrides(settings.get("overrides"))
             # Moved to the end, a repeated key wins as the last match.
             kept = {key: value for key, value in own.items() if key not in overrides}

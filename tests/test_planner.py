@@ -71,6 +71,12 @@ def test_the_calibrated_recipes_run_on_the_models_own_text(tiny, tmp_path, recip
     assert kl(tiny("qwen3_5_moe"), tmp_path / "out") < 0.2
 
 
+def test_bits_cannot_silently_lose_to_a_recipes_budget():
+    with pytest.raises(ValueError, match="give target_bpw instead"):
+        AXQuantConfig.from_recipe("best-4bit", bits=3)
+    assert AXQuantConfig.from_recipe("best-4bit", bits=3, target_bpw=4.0).nominal_bpw is None
+
+
 def test_layer_mix_records_what_was_measured(uneven, tmp_path):
     quantize(uneven, tmp_path / "out", AXQuantConfig.from_recipe("layer-mix-4.0", nsamples=8, seqlen=32))
     blocks = json.loads((tmp_path / "out/quant_strategy.json").read_text())["measurement"].values()

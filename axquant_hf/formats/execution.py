@@ -1,7 +1,5 @@
 """AXQuant's execution manifest: one record for each packed module, and the hash of the plan behind them."""
 
-import hashlib
-import json
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,10 +11,9 @@ _METHODS = {"gptq": "gptq-act", "signround": "dwq", "distill": "dwq"}
 
 
 def execution_record(plan: Plan) -> dict[str, Any]:
-    canonical = json.dumps(plan.to_dict(), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     return {
         "created_at": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
-        "plan_sha256": hashlib.sha256(canonical.encode()).hexdigest(),
+        "plan_sha256": plan.sha256,
         "records": [_record(module, plan.method) for module in plan.modules if module.is_packed],
         "schema_version": "axquant.quantizer-execution.v1",
     }

@@ -1,5 +1,7 @@
 """The plan: each module's precision and size, before quantizing or as found in a checkpoint."""
 
+import hashlib
+import json
 from dataclasses import asdict, dataclass, field, replace
 from math import prod
 from typing import Any
@@ -51,6 +53,11 @@ class Plan:
     @property
     def bits_per_weight(self) -> float:
         return 8 * self.nbytes / self.parameters
+
+    @property
+    def sha256(self) -> str:
+        canonical = json.dumps(self.to_dict(), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        return hashlib.sha256(canonical.encode()).hexdigest()
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": PLAN_SCHEMA, "bits_per_weight": self.bits_per_weight, **asdict(self)}

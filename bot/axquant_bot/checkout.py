@@ -12,6 +12,7 @@ from .hub import logger
 from .settings import Settings
 
 DISTRIBUTION = "axquant-hf"
+_ROOT = Path(__file__).resolve().parents[2]
 _SSH = re.compile(r"^(?:ssh://(?:[^/@]*@)?([^/:]+)(?::\d+)?/|[^/@:]+@([^/:]+):)")
 _HTTPS = re.compile(r"https://(?:[^/]*@)?([\w.-]+(?::\d+)?/[\w./~-]+)")
 
@@ -42,10 +43,9 @@ def public_url(remote: str) -> str | None:
 
 
 def find_origin(settings: Settings) -> Origin | None:
-    root = Path(__file__).resolve().parents[2]
-    if (root / ".git").exists():
-        with git.Repo(root) as repo:
-            remote, commit = origin_of(root), repo.head.commit.hexsha
+    if (_ROOT / ".git").exists():
+        with git.Repo(_ROOT) as repo:
+            remote, commit = origin_of(_ROOT), repo.head.commit.hexsha
             if repo.git.diff("HEAD", "--name-only", "--", "axquant_hf", "templates"):
                 logger.warning("The checkout has changes that its commit, which the card names, lacks")
     else:
@@ -61,4 +61,14 @@ def require_origin(settings: Settings) -> Origin:
             "Cards install this package from your git repository at a pinned commit. "
             "Run the bot from a clone of your fork, or set git_url in the config"
         )
+    if not settings.git_url and _is_unpushed():
+        raise ValueError(f"Cards would install commit {origin.commit[:12]}, which is not on your remote. Push it first")
     return origin
+
+
+def _is_unpushed() -> bool:
+    """As far as the clone knows: a checkout of a tag has no remote branches to ask."""
+    if not (_ROOT / ".git").exists():
+        return False
+    with git.Repo(_ROOT) as repo:
+        return bool(repo.git.branch("--remotes")) and not repo.git.branch("--remotes", "--contains", "HEAD")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -21,6 +22,8 @@ from .settings import Settings, digest
 FILE = "ledger.json"
 _PUSHES = 40  # of writers that race, at least one wins each round
 _ACTOR = git.Actor("axquant-bot", "axquant-bot@localhost")
+# The branch is public. Of a path, only a file's name is kept.
+_LOCAL_PATH = re.compile(r"(?<![\w:/.…])(?:/[^\s/'\",]+)+?(/[^\s/'\",]+\.\w+)?(?=[\s'\",]|$)")
 # Git reads the token from the environment when asked for it, so it reaches no file, URL or command line.
 _HELPER = '!f() { echo username=x-access-token; echo "password=$GITHUB_TOKEN"; }; f'
 
@@ -55,14 +58,16 @@ class Records(BaseModel):
         return bool(entry.fingerprint)  # a refusal from the listing costs nothing to make again
 
     def note(self, job: Job, status: Status, reason: str = "", is_attempt: bool = False) -> None:
-        before = self.entry(job)
+        before, last = self.entry(job), self.jobs.get(job.key)
+        if status == "failed" and not job.base.fingerprint and last and last.status in ("done", "rejected"):
+            return  # the files could not be looked at, so the verdict on them may well hold
         self.jobs[job.key] = Entry(
             status=status,
             commit=job.base.commit,
             fingerprint=job.base.fingerprint,
             terms=_terms(job),
             attempts=(before.attempts if before else 0) + is_attempt,
-            reason="" if job.base.private else reason,
+            reason="" if job.base.private else _LOCAL_PATH.sub(r"…\1", reason),
         )
 
 

@@ -82,4 +82,7 @@ def _quantize(report: Report, listing: hub.Listing, source: Path, recipe: str, o
     plan = axquant_hf.quantize(source, output, recipes.config(recipe), device="cpu", progress=forward)
     plan = replace(plan, source=listing.repo, revision=listing.commit)  # in place of the scratch folder's name
     (output / PLAN_FILE).write_text(json.dumps(plan.to_dict(), indent=2), encoding="utf-8")
+    if (execution := output / "axquant_quantizer_execution.json").exists():
+        record = json.loads(execution.read_bytes()) | {"plan_sha256": plan.sha256}
+        execution.write_text(json.dumps(record, indent=2), encoding="utf-8")
     return plan

@@ -239,3 +239,34 @@ def test_the_space_is_deployed_beside_the_index(operator, tmp_path):
     operator.hub.add("operator/mine", {"main.py": ""}, kind="space")
     operator.configure(space="mine")
     assert "holds another app" in operator.call("deploy-space", folder).err
+
+
+def test_the_default_recipe_is_planned_calibrated_and_published(operator, figures):
+    operator.configure(recipes={"best-4bit": None})
+    operator.release()
+    ran = operator.run(recipe="best-4bit")
+    assert ran.code == 0, ran.text
+    made = json.loads(operator.hub.repo("operator/model-best-4bit").files["axquant_plan.json"])
+    assert made["method"] == "gptq" and len(made["accuracy"]) == 2
+
+
+def test_no_local_path_reaches_the_ledger(operator, monkeypatch):
+    def fails(*args, **options):
+        raise OSError("No room in /home/me/runs, nor for '/home/me/a.b/x.json'; see https://example.org/a/b and acme/m")
+
+    monkeypatch.setattr("axquant_hf.quantize", fails)
+    operator.release()
+    assert operator.run().code
+    (entry,) = operator.ledger().values()
+    assert entry["reason"] == "No room in …, nor for '…/x.json'; see https://example.org/a/b and acme/m"
+
+
+def test_a_look_that_fails_leaves_a_verdict_alone(operator, figures, waits):
+    figures["kl"] = 9.0
+    operator.release()
+    assert operator.run().code
+    operator.hub.add("acme/model", {"README.md": "---\nlicense: apache-2.0\n---\nAn edit"})
+    operator.hub.fault("GET /api/models/acme/model", 500, times=99)
+    assert operator.watch() == []
+    operator.hub.heal()
+    assert operator.watch() == [] and [entry["status"] for entry in operator.ledger().values()] == ["rejected"]

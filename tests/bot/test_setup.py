@@ -6,8 +6,10 @@ import re
 import subprocess
 from pathlib import Path
 
+import git
 import pytest
 import yaml
+from axquant_bot import checkout
 from axquant_bot.checkout import public_url
 from axquant_bot.cli import _parser
 from axquant_bot.settings import Settings, load_settings
@@ -108,3 +110,15 @@ def test_the_matrix_has_the_keys_that_the_workflow_reads(operator):
     operator.release()
     (job,) = json.loads(operator.call("watch", "--json").out)
     assert set(re.findall(r"matrix\.job\.(\w+)", (ROOT / ".github/workflows/bot.yml").read_text())) == set(job)
+
+
+def test_a_commit_that_nobody_can_fetch_is_not_pinned(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkout, "_ROOT", tmp_path)
+    repo = git.Repo.init(tmp_path)
+    repo.create_remote("origin", "https://example.org/me/fork")
+    repo.git.update_ref("refs/remotes/origin/main", (pushed := repo.index.commit("First")).hexsha)
+    settings = Settings(path=tmp_path / "config.yaml")
+    assert checkout.require_origin(settings).commit == pushed.hexsha
+    repo.index.commit("Second")
+    with pytest.raises(ValueError, match="Push it first"):
+        checkout.require_origin(settings)

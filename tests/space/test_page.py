@@ -20,6 +20,8 @@ from axquant_space import hub
 from loopback_hub import WRITE_TOKEN
 from tiny import tiny_config
 
+from axquant_hf import Plan
+
 expect = pytest.importorskip("playwright.sync_api").expect
 MARKUP = "<img src=x onerror=alert(1)> **a** ${1+1} {{value}}"
 OAUTH_SECRET = "made-up"
@@ -172,7 +174,8 @@ def test_a_visitors_model_is_theirs_alone(server, stocked_hub, visit, wait_until
     expect(page.locator("#push-status")).to_contain_text("Pushed to alice/tiny-affine-4bit")
     files = stocked_hub.repo("alice/tiny-affine-4bit").files
     assert all(files[name.partition("/")[2]] == archive.read(name) for name in archive.namelist())
-    assert json.loads(files["axquant_plan.json"])["source"] == "acme/tiny"
+    plan = Plan.from_dict(json.loads(files["axquant_plan.json"]))
+    assert plan.source == "acme/tiny" and plan.sha256.encode() in files["axquant_quantizer_execution.json"]
     about = next(yaml.safe_load_all(files["README.md"]))
     assert (about["base_model"], about["license"]) == ("acme/tiny", "mit") and b"c" * 40 in files["README.md"]
 
