@@ -146,7 +146,7 @@ def draw(results: dict[str, dict[str, Any]], path: Path) -> None:
     axes.set_title("SmolLM2-135M-Instruct on WikiText-2: lower and further left is better")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", alpha=0.25)
-    axes.legend()
+    axes.legend(loc="lower left")
     figure.savefig(path, dpi=110)
 
 
