@@ -34,15 +34,12 @@ def tensor_names(repository: Repository) -> list[str]:
 
 def remote_names(repository: Repository) -> list[str]:
     """From the header of a Hub model's one file. It costs a request, so it is for a model that a side file marks."""
+    if repository.is_local or repository.options.get("local_files_only"):
+        return []
+    api = HfApi(token=repository.options.get("token"))
+    file = str(PurePosixPath(repository.subfolder, "model.safetensors"))
     with suppress(Exception):  # as in `holds`
-        api, file = (
-            HfApi(token=repository.options.get("token")),
-            PurePosixPath(repository.subfolder, "model.safetensors"),
-        )
-        if not repository.is_local and not repository.options.get("local_files_only"):
-            return list(
-                api.parse_safetensors_file_metadata(repository.model, str(file), revision=repository.commit).tensors
-            )
+        return list(api.parse_safetensors_file_metadata(repository.model, file, revision=repository.commit).tensors)
     return []
 
 

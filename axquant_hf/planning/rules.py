@@ -45,11 +45,10 @@ def resolve(anatomy: Anatomy, bits: int, group_size: int, overrides: Mapping[str
     sites = anatomy.sites
     chosen = {path: Precision(default_bits(site.role, bits), group_size) for path, site in sites.items()}
     by_name: dict[str, list[Site]] = {}
+    by_alias: dict[str, list[Site]] = {}
     for site in sites.values():
         for name in _names(site):
             by_name.setdefault(name, []).append(site)
-    by_alias: dict[str, list[Site]] = {}
-    for site in sites.values():
         for name in _aliases(anatomy, site):
             by_alias.setdefault(name, []).append(site)
     for key in sorted(overrides, key=lambda key: key not in ROLES):

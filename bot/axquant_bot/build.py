@@ -79,8 +79,10 @@ class Build:
         """For what follows quantizing, which checks its own needs. Scoring reads the whole base, so all is fetched."""
         base, size = self.job.base, axquant_hf.format_size
         nbytes = patient(axquant_hf.plan)(self.model, self.config, revision=base.commit).nbytes
-        places = [axquant_hf.choose_device(), *[None] * (self.config.format == "affine")]  # mlx-lm uses the host's
-        if (needed := 1.2 * nbytes) > (free := min(map(axquant_hf.available_memory, places))):
+        free = axquant_hf.available_memory(axquant_hf.choose_device())
+        if self.config.format == "affine":  # mlx-lm loads it too, in the host's memory
+            free = min(free, axquant_hf.available_memory(axquant_hf.choose_device("cpu")))
+        if (needed := 1.2 * nbytes) > free:
             raise MemoryError(
                 f"Reloading the result needs about {size(needed)} of memory, and {size(free)} is available"
             )

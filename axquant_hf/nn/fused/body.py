@@ -93,7 +93,7 @@ def _fused_class(cls: Any) -> type:
 
 
 def install(model: Any) -> None:
-    if (head := model.get_output_embeddings()).__class__ is nn.Linear:
+    if type(head := model.get_output_embeddings()) is nn.Linear:
         head.__class__ = FloatHead
     bodies: list[Any] = [module for module in model.modules() if hasattr(module, "embed_tokens")]
     for body in bodies:
