@@ -15,7 +15,8 @@ from .errors import reading, require_choice
 from .formats import FORMATS
 from .methods import METHODS, calibration
 from .planning import FLOAT_BITS
-from .planning.recipes import read_recipe
+from .planning.recipes import read_recipe, recipe_names
+from .planning.record import PLAN_FILE
 from .planning.rules import parse_override
 
 QUANT_METHOD = "axquant"
@@ -118,7 +119,10 @@ class AXQuantConfig(QuantizationConfigMixin):
             own = _checked_overrides(settings.get("overrides"))
             # Moved to the end, a repeated key wins as the last match.
             kept = {key: value for key, value in own.items() if key not in overrides}
-            return cls(**{**settings, **changes, "overrides": {**kept, **overrides}})
+            config = cls(**{**settings, **changes, "overrides": {**kept, **overrides}})
+        if recipe not in recipe_names():
+            config.__dict__["_recipe_file"] = os.fspath(Path(recipe).expanduser().absolute())
+        return config
 
     @classmethod
     def field_names(cls) -> list[str]:
@@ -131,6 +135,11 @@ class AXQuantConfig(QuantizationConfigMixin):
     @property
     def is_blank(self) -> bool:
         return self.__dict__["_is_blank"] and self == AXQuantConfig()
+
+    def input_files(self) -> list[Path]:
+        """The user's own files behind these settings. A plan is not one: the new checkpoint gets its like."""
+        found = map(calibration.local_file, (self.calibration, self.__dict__.get("_recipe_file")))
+        return [path for path in found if path and path.name != PLAN_FILE]
 
     def settings(self) -> dict[str, Any]:
         """The fields that are set, fit to publish: calibration text is only counted, and a file only named."""

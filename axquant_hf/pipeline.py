@@ -71,7 +71,7 @@ def quantize(
     config, max_shard_bytes = config or AXQuantConfig(), shard_bytes(max_shard_size)
     ranks, device = _join_ranks(device)
     repository = Repository(model, revision=revision, token=token)
-    workspace = None if ranks.index else open_workspace(repository, output, overwrite, _calibration_files(config))
+    workspace = None if ranks.index else open_workspace(repository, output, overwrite, config.input_files())
     require_float(repository)
     anatomy = Anatomy(skeleton_of(repository, dtype))
     forecast_plan(anatomy, config, repository)  # these two fail before any large download
@@ -160,12 +160,8 @@ def _file_version(path: Path) -> list[Any]:
     return [path.name, path.stat().st_size, path.stat().st_mtime_ns]
 
 
-def _calibration_files(config: AXQuantConfig) -> list[Path]:
-    return [path] if (path := calibration.local_file(config.calibration)) else []
-
-
 def _settings_fingerprint(config: AXQuantConfig) -> dict[str, Any]:
-    text = [_file_version(path) for path in _calibration_files(config)] or config.calibration
+    text = [_file_version(path)] if (path := calibration.local_file(config.calibration)) else config.calibration
     overrides = list(config.overrides.items())  # their order matters
     return {**config.settings(), "overrides": overrides, "calibration": hashlib.sha256(repr(text).encode()).hexdigest()}
 

@@ -73,6 +73,15 @@ def test_the_source_is_never_replaced(source, tmp_path, way):
     assert (source / "model.safetensors").exists()
 
 
+def test_a_recipe_in_the_output_folder_is_never_deleted(tiny, tmp_path):
+    quantize(tiny("llama"), output := tmp_path / "out")
+    quantize(tiny("llama"), output, AXQuantConfig.from_recipe(output / "axquant_plan.json"), overwrite=True)
+    (recipe := output / "mine.yaml").write_text("bits: 3")
+    with pytest.raises(ValueError, match="holds the input mine"):
+        quantize(tiny("llama"), output, AXQuantConfig.from_recipe(recipe), overwrite=True)
+    assert recipe.exists()
+
+
 def test_an_interrupted_run_goes_on_where_it_stopped(source, tmp_path):
     interrupt(source, tmp_path / "out", after=3)
     assert not (tmp_path / "out").exists() and not list(tmp_path.glob(".out.partial/**/config.json"))
