@@ -45,9 +45,12 @@ class AXQuantQuantizer(HfQuantizer):
                 continue
             follower, owner = follower.removesuffix(".weight"), owner.removesuffix(".weight")
             pack_module(model.get_submodule(follower), layout)
-            tied |= {f"{follower}.{name}": f"{owner}.{name}" for name in layout.tensors()}
+            # A pattern, so that the tie still holds once both are float again, as after `resize_token_embeddings`.
+            leaves = rf"\.({'|'.join(layout.tensors())}|weight)$"
+            tied[follower + leaves] = owner + leaves
         if tied != model.all_tied_weights_keys:
-            model.all_tied_weights_keys, model._tied_weights_keys = tied, dict(tied)
+            model._tied_weights_keys = tied
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys()
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         fused.install(model)

@@ -110,6 +110,24 @@ def test_tied_embeddings_stay_one_table(tiny, tmp_path, redundant_head):
     assert torch.equal(logits(model), before)
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_vocabulary_can_grow(tiny, tmp_path, is_tied):
+    model = load(tiny("llama", tie_word_embeddings=is_tied), AXQuantConfig(bits=4))
+    before, size = logits(model), model.config.vocab_size
+    model.resize_token_embeddings(size + 8)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
+    torch.testing.assert_close(logits(model)[..., :size], before, atol=0.05, rtol=0)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_5_vision"])
+def test_a_model_without_a_head_reloads(tiny, tmp_path, family):
+    model = tf.AutoModel.from_pretrained(tiny(family), quantization_config=AXQuantConfig(bits=4))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tf.AutoModel.from_pretrained(tmp_path)(IDS)[0], model(IDS)[0])
+
+
 def test_a_head_that_differs_from_its_tied_embedding_is_kept(tiny, tmp_path):
     source = shutil.copytree(tiny("llama"), tmp_path / "source")
     rewrite(source, lambda stored: stored | {"lm_head.weight": -stored["model.embed_tokens.weight"]})

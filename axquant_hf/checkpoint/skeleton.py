@@ -33,11 +33,7 @@ _LIMITS = {
 def check_limits(config: dict[str, Any]) -> None:
     """Refuse sizes that would take minutes or terabytes to build, even without weights."""
     for key, value in config.items():
-        if (
-            isinstance(value, dict)
-            and key.endswith(("_config", "rope_parameters", "_attention"))
-            and not key.startswith("quantiz")
-        ):
+        if isinstance(value, dict) and key.endswith(("_config", "rope_parameters", "_attention")):
             check_limits(value)
         for pattern, limit in _LIMITS.items():
             if type(value) in (int, float) and value > limit and pattern.fullmatch(key):

@@ -107,8 +107,10 @@ class Affine(Format):
     ) -> dict[str, dict[str, Any]]:
         fallback = {"group_size": self.default_group_size, "bits": 8, "mode": "affine"}
         settings = {**min(details.values(), key=lambda own: own["bits"], default=fallback), **details}
+        if anatomy.model.can_generate():  # mlx-lm runs no other, and its config would name another class
+            config = mlx_config(config)
         # With no `quant_method`, Transformers without this package raises instead of loading random weights.
-        config = {**mlx_config(config), "quantization": settings, "quantization_config": settings}
+        config = {**config, "quantization": settings, "quantization_config": settings}
         if "text_config" in config:  # a text-only class reads nothing but this part
             config["text_config"]["quantization_config"] = {key: settings[key] for key in fallback}
         return {"config.json": config, EXECUTION_FILE: execution_record(plan)}
