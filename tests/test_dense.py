@@ -34,3 +34,13 @@ def test_attention_and_its_gradients(length, kv_heads, scale):
     expected = run(torch.float64)
     with QuickFloats():
         assert close(run(torch.bfloat16), expected, 0.01)
+
+
+@pytest.mark.parametrize(("kv_heads", "scale"), [(6, None), (2, 0.1), (1, None)])
+def test_attention_of_one_new_token(kv_heads, scale):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, *shape, 32).bfloat16() for shape in ((6, 1), (kv_heads, 50), (kv_heads, 50))]
+    expected = F.scaled_dot_product_attention(*(each.double() for each in inputs), scale=scale, enable_gqa=True)
+    with QuickFloats():
+        found = F.scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=True)
+    assert found.shape == expected.shape and close(found, expected, 0.01)

@@ -29,11 +29,20 @@ def _suits(tensor: Tensor) -> bool:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
     """`F.scaled_dot_product_attention`. In bfloat16, PyTorch's own takes twice as long, and its gradient 18 times."""
-    is_causal = options.get("is_causal") and options.get("attn_mask") is None and not options.get("dropout_p")
-    is_square = query.ndim == 4 and query.shape[2] == key.shape[2] and len(query) == len(key)
-    if args or not (is_causal and is_square and query.is_cpu and query.dtype == torch.bfloat16):
-        return F.scaled_dot_product_attention(query, key, value, *args, **options)
-    scaled = (query * (options.get("scale") or query.shape[3] ** -0.5)).unflatten(1, (key.shape[1], -1))
+    is_plain = not args and options.get("attn_mask") is None and not options.get("dropout_p")
+    if is_plain and query.ndim == 4 and len(query) == len(key) and query.is_cpu and query.dtype == torch.bfloat16:
+        if options.get("is_causal") and query.shape[2] == key.shape[2]:
+            return _causal(query, key, value, options.get("scale"))
+        if not options.get("is_causal") and query.shape[2] == 1:
+            # As one head's several queries, the heads that share their keys take a quarter of the time.
+            grouped = query.unflatten(1, (key.shape[1], -1))[:, :, :, 0]
+            output = F.scaled_dot_product_attention(grouped, key, value, scale=options.get("scale"))
+            return output.flatten(1, 2)[:, :, None]
+    return F.scaled_dot_product_attention(query, key, value, *args, **options)
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    scaled = (query * (scale or query.shape[3] ** -0.5)).unflatten(1, (key.shape[1], -1))
     future = query.new_full((_QUERIES_AT_ONCE,) * 2, -torch.inf).triu_(1)
     key, value, parts, start = key.contiguous(), value.contiguous(), [], 0
     for queries in scaled.split(_QUERIES_AT_ONCE, 3):

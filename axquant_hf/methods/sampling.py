@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..checkpoint.streaming import fill, runnable
+from ..kernels.dense import QuickFloats
 from ..planning import Anatomy
 from ..resources import available_memory, size
 from .job import Job
@@ -90,4 +91,5 @@ def _continue(job: Job, model: PreTrainedModel, openings: list[list[int]], draws
     # A blank config has no end token, so a row goes on into a new document.
     model.generation_config = GenerationConfig(max_new_tokens=rows.shape[1] - 1, do_sample=False)
     start = rows[:, :1]
-    return model.generate(start, attention_mask=torch.ones_like(start), logits_processor=[draw]).cpu()
+    with QuickFloats():
+        return model.generate(start, attention_mask=torch.ones_like(start), logits_processor=[draw]).cpu()
