@@ -122,6 +122,13 @@ def test_a_format_stays_with_its_own_package(tmp_path, monkeypatch, method, chec
     assert FORMATS["auto-round"].has_own_loader(Repository(tmp_path)) == is_installed
 
 
+def test_short_groups_are_not_left_to_auto_round(shared, monkeypatch):
+    monkeypatch.setattr(auto_round, "is_auto_round_available", lambda: True)
+    folder = shared / "fixtures/auto-round"
+    assert isinstance(load(folder / "llama-partial-group").model.layers[0].mlp.down_proj, Packed)
+    assert FORMATS["auto-round"].has_own_loader(Repository(folder / "llama-asym-4bit"))
+
+
 RUN_EACH = """
 import pathlib, sys, torch, transformers
 from safetensors.torch import load_file, save_file

@@ -44,7 +44,7 @@ class AutoRound(MatrixFormat):
     def has_own_loader(self, repository: Repository) -> bool:
         settings = repository.quantization_config
         if settings.get("quant_method") == "auto-round":
-            is_beyond_it = _is_act_order(settings) or is_marked(repository, self.name)
+            is_beyond_it = _is_act_order(settings) or _has_short_groups(repository) or is_marked(repository, self.name)
             return is_auto_round_available() and not is_beyond_it
         return settings.get("quant_method") in _METHODS and is_gptqmodel_available()
 
@@ -147,6 +147,20 @@ def _exceptions(default: dict[str, Any], details: dict[str, Any], anatomy: Anato
 
 def _is_act_order(settings: dict[str, Any]) -> bool:
     return bool(settings.get("desc_act")) and not settings.get("static_groups")
+
+
+def _has_short_groups(repository: Repository) -> bool:
+    """auto-round writes a short last group where a width calls for one, but loads such a module without its weights."""
+    settings = repository.quantization_config
+    if (
+        type(size := settings.get("group_size")) is not int
+        or size < 1
+        or "group_size" in str(settings.get("extra_config"))
+    ):
+        return False
+    text = repository.config.get("text_config") or repository.config
+    widths = (text.get(key) for key in ("hidden_size", "intermediate_size", "moe_intermediate_size"))
+    return any(type(width) is int and width > size and width % size and not width % 32 for width in widths)
 
 
 def _declared(settings: dict[str, Any]) -> Declared:
