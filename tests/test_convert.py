@@ -71,7 +71,7 @@ def test_mlx_lm_runs_a_converted_checkpoint_with_its_logits(shared, tmp_path, na
         ("auto-round", {"bits": 3}, ["affine", "auto-round"]),
         ("auto-round", {"bits": 3, "symmetric": True, "overrides": {"head": 16}}, ["layer-mix", "auto-round"]),
         ("layer-mix", {"bits": 2}, ["affine", "layer-mix"]),
-        ("polar", {}, ["polar"]),
+        ("polar", {"bits": 3, "overrides": {"attention": 6}}, ["polar-compact", "polar"]),
     ],
 )
 def test_codes_survive_wherever_grids_nest(made, tmp_path, origin, settings, route):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from foreign import derive, encode
-from tiny import load, logits, tensors
+from tiny import assert_same_tensors, load, logits, tensors
 
-from axquant_hf import AXQuantConfig, quantize
+from axquant_hf import AXQuantConfig, plan, quantize
 from axquant_hf.packed.lloyd_max import unconverged_centroids
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -35,6 +35,26 @@ def test_the_engine_layout_is_written(tiny, tmp_path, bits):
     np.testing.assert_allclose(load(tmp_path).get_submodule(DOWN).packed.decode(), matrix, atol=1e-6)
     original = tensors(source)[f"{DOWN}.weight"].float().numpy()
     assert np.linalg.norm(matrix - original) / np.linalg.norm(original) < 1.7 / 2**bits
+
+
+@pytest.mark.parametrize("bits", [2, 3, 6, 7])
+def test_the_compact_layout_holds_the_same_codes_in_their_own_width(tiny, tmp_path, bits):
+    source, compact = tiny("qwen3_5_moe"), AXQuantConfig(format="polar-compact", bits=bits)
+    quantize(source, tmp_path / "engine", AXQuantConfig(format="polar", bits=bits))
+    quantize(source, tmp_path / "compact", compact)
+    model, stored = load(tmp_path / "compact"), tensors(tmp_path / "compact")
+    assert torch.equal(logits(model), logits(load(tmp_path / "engine")))
+    assert plan(source, compact).nbytes == sum(tensor.nbytes for tensor in stored.values())
+
+    path = "model.layers.0.linear_attn.out_proj"
+    codes, norms, levels = (stored[f"{path}.{leaf}"].numpy() for leaf in ("codes", "norms", "ct_scaled"))
+    codes = np.unpackbits(codes, axis=1, bitorder="little").reshape(len(codes), -1, bits) @ (1 << np.arange(bits))
+    expected = model.get_submodule(path).packed.decode()
+    np.testing.assert_allclose(decode(codes, norms, levels, expected.shape[1]), expected, atol=1e-6)
+
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(tmp_path / "saved", tmp_path / "compact")
+    assert AXQuantConfig.from_recipe(tmp_path / "saved/polar_config.json").format == "polar-compact"
 
 
 def test_the_record_has_the_keys_of_a_published_one(tiny, tmp_path, shared):

@@ -1,4 +1,4 @@
-"""PolarQuant: block norms and Lloyd-Max codes of Hadamard-rotated rows. Four layouts are read, the engine's written."""
+"""PolarQuant: block norms and Lloyd-Max codes of Hadamard-rotated rows, in upstream's layouts and a compact one."""
 
 from collections import Counter
 from functools import partial
@@ -16,7 +16,7 @@ from ..packed.weight import STATISTIC_DTYPES
 from ..planning import Anatomy, Plan, Precision, Site
 from .base import Written
 from .matrices import MatrixFormat, Parts, gather
-from .recognition import holds, is_marked, is_unattended, remote_names, tensor_names, with_marker
+from .recognition import holds, is_marked, is_unattended, tensor_names_if_marked, with_marker
 
 POLAR_FILE = "polar_config.json"
 _METHODS = ("polar", "polarengine")  # upstream registers a quantizer under these, which converts nothing
@@ -32,17 +32,15 @@ class Polar(MatrixFormat):
     group_sizes = (32, 64, 128, 256)
     default_group_size = 128
     side_files = (POLAR_FILE,)
+    layout = "engine_v5"
 
     def claims(self, repository: Repository) -> bool:
         if is_marked(repository, self.name) or repository.quantization_config.get("quant_method") in _METHODS:
             return True
         if not is_unattended(repository):
             return False
-        if not (names := tensor_names(repository)):
-            if not holds(repository, POLAR_FILE):
-                return all(holds(repository, file) for file in _MULTI_FILES)
-            if not (names := remote_names(repository)):
-                return True
+        if not (names := tensor_names_if_marked(repository, POLAR_FILE)):
+            return holds(repository, POLAR_FILE) or all(holds(repository, file) for file in _MULTI_FILES)
         leaves = {_leaf(name) for name in names}
         return not leaves.isdisjoint(_CODES) and ("norms" in leaves or holds(repository, POLAR_FILE))
 
@@ -54,19 +52,26 @@ class Polar(MatrixFormat):
     def grid(self, site: Site, precision: Precision, dtype: torch.dtype, symmetric: bool) -> Grid | str:
         return PolarGrid(precision.bits, precision.group_size)
 
+    def room(self, bits: int) -> int:
+        """The bits that a code takes in the files."""
+        return 4 if bits <= 4 else 5 if bits == 5 else 8
+
     def packed_bytes(self, site: Site, grid: Grid) -> int:
         codes = prod(site.shape[:-1]) * grid.width(site.in_features)
         tables = prod(site.shape[:-2]) * 2**grid.bits * 4
-        return codes * _stored_bits(grid.bits) // 8 + codes // grid.group_size * 2 + tables
+        return codes * self.room(grid.bits) // 8 + codes // grid.group_size * 2 + tables
 
     def adopt(self, weight: PackedWeight) -> PackedWeight | str:
+        if weight.rotation:
+            return weight
         return "its codes are evenly spaced steps, and PolarQuant's are Lloyd-Max levels of rotated weights"
 
     def write_matrix(self, path: str, weight: PackedWeight, written: Written) -> None:
         (band,) = weight.bands
         assert band.levels is not None
+        room = self.room(band.bits)
         written.tensors |= {
-            f"{path}.codes": _engine_codes(band),
+            f"{path}.codes": _stored_codes(band, room),
             f"{path}.norms": band.scales,
             f"{path}.ct_scaled": band.levels,
         }
@@ -77,7 +82,7 @@ class Polar(MatrixFormat):
             "in_features_padded": band.width,
             "block_size": band.group_size,
             "n_blocks": band.scales.shape[1],
-            "packed": band.bits <= 4,
+            "packed": room == 4,
             "packed_q5": band.bits == 5,
             "scale_dtype": str(band.scales.dtype).removeprefix("torch."),
         }
@@ -89,8 +94,8 @@ class Polar(MatrixFormat):
         bits, block = max(counts, key=counts.__getitem__, default=(5, self.default_group_size))
         record = {
             "quantization": "polarengine",
-            "version": "engine_v5",
-            "format": "polar_engine_v5",
+            "version": self.layout,
+            "format": f"polar_{self.layout}",
             "base_model": plan.source,
             "method": f"PolarQuant Q{bits} (Hadamard + Lloyd-Max)",
             "block_size": block,
@@ -101,6 +106,19 @@ class Polar(MatrixFormat):
         return {"config.json": with_marker(config, self.name), POLAR_FILE: record}
 
 
+class CompactPolar(Polar):
+    """The engine's 5-bit stream at every width that its nibbles and bytes would waste. Only this package reads it."""
+
+    name = "polar-compact"
+    layout = "compact_v1"
+
+    def claims(self, repository: Repository) -> bool:
+        return is_marked(repository, self.name)
+
+    def room(self, bits: int) -> int:
+        return bits
+
+
 def _dotted(name: str) -> str:
     return name.replace("__", ".")
 
@@ -109,16 +127,11 @@ def _leaf(name: str) -> str:
     return _dotted(name).rpartition(".")[2]
 
 
-def _stored_bits(bits: int) -> int:
-    """The room that the engine layout gives a code."""
-    return 4 if bits <= 4 else 5 if bits == 5 else 8
-
-
-def _engine_codes(band: Band) -> Tensor:
-    if band.bits == 5:
+def _stored_codes(band: Band, room: int) -> Tensor:
+    if room not in (4, 8):
         return band.codes.view(torch.uint8)
     codes = unpack_bits(band.codes, band.bits)
-    if band.bits > 5:
+    if room == 8:
         return codes.view(torch.int8)
     low, high = codes.unflatten(1, (-1, 2, band.group_size // 2)).unbind(2)
     return (low | high << 4).flatten(1)
@@ -166,17 +179,17 @@ def _table_bits(table: Tensor) -> int:
 
 
 def _row_codes(parts: Parts, rows: int, blocks: int, block: int | None, bits: int) -> Tensor:
-    """Bytes, nibbles or a 5-bit stream, which the width of a row tells apart."""
+    """Bytes, nibbles or a stream of bits, which the width of a row tells apart."""
     stored = parts.read("codes", _BYTES, rows, None)
     block = block or (stored.shape[1] // blocks if stored.dtype == torch.int8 else Polar.default_group_size)
     stored, room = stored.view(torch.uint8), 8 * stored.shape[1] / (blocks * block)
     if room == 8:
         return stored
-    if room == bits == 5:
-        return unpack_bits(stored, 5)
     if room == 4 and bits <= 4:
         halves = stored.unflatten(1, (blocks, -1))
         return torch.cat([halves & 15, halves >> 4], 2).flatten(1)
+    if room == bits:
+        return unpack_bits(stored, bits)
     raise ValueError(f"rows of {stored.shape[1]} bytes do not hold {blocks} blocks of {block} codes at {bits} bits")
 
 

@@ -18,6 +18,11 @@ def is_unattended(repository: Repository) -> bool:
     return str(repository.quantization_config.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING
 
 
+def tensor_names_if_marked(repository: Repository, side_file: str) -> list[str]:
+    """Empty if nothing tells. A remote header costs a request, so it is read only for a model with `side_file`."""
+    return tensor_names(repository) or (_remote_names(repository) if holds(repository, side_file) else [])
+
+
 @lru_cache(maxsize=1)  # each format asks in turn
 def tensor_names(repository: Repository) -> list[str]:
     """From a file that is here already, or from the index. Empty if neither tells."""
@@ -32,8 +37,8 @@ def tensor_names(repository: Repository) -> list[str]:
     return []
 
 
-def remote_names(repository: Repository) -> list[str]:
-    """From the header of a Hub model's one file. It costs a request, so it is for a model that a side file marks."""
+def _remote_names(repository: Repository) -> list[str]:
+    """From the header of a Hub model's one file."""
     if repository.is_local or repository.options.get("local_files_only"):
         return []
     api = HfApi(token=repository.options.get("token"))

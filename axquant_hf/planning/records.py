@@ -26,7 +26,8 @@ def settings_of_record(record: dict[str, Any]) -> dict[str, Any] | None:
     if "layers" in record and ("block_size" in record or "quantization" in record):
         layers = record["layers"].items()
         modules = {path: (each["bits"], each.get("block_size") or record["block_size"]) for path, each in layers}
-        return {"format": "polar", "method": "rtn", **_rules(modules, ("embedding", "head", "router"))}
+        format = "polar-compact" if str(record.get("format")).startswith("polar_compact") else "polar"
+        return {"format": format, "method": "rtn", **_rules(modules, ("embedding", "head", "router"))}
     if record.get("quant_method") == "auto-round":
         return _auto_round(record)
     if "measurement" in record:
