@@ -15,7 +15,7 @@ from .config import AXQuantConfig
 from .errors import some
 from .formats import FLOATS, FORMATS, Format, format_of
 from .methods import METHODS, Cost, Job, Method, Piece, calibration, sampling, sensitivity
-from .methods.forecast import SURVEYED_ROWS, Forecast
+from .methods.forecast import Forecast
 from .planning import Anatomy, Plan, Precision
 from .progress import Monitor
 
@@ -64,7 +64,8 @@ class Production:
         source.check_shapes()
         check_calibration(source.anatomy, config, device)
         budget = Budget.of(source.anatomy, config, _extras(source)) if config.has_budget else None
-        production = cls(config, Job(source, {}, config, device, monitor), budget)
+        job = Job(source, {}, config, device, monitor, surveyed_rows=METHODS[config.method].surveyed_rows)
+        production = cls(config, job, budget)
         production._assign(budget.precisions(budget.choose(budget.prior())) if budget else None)
         _report_exceptions(production.plan)
         _report_unused(config)
@@ -83,9 +84,9 @@ class Production:
         if job.finished or (shape := self._shape()) is None:
             return cost
         forecast = Forecast(job, *shape)
-        if self.config.calibration is None:
+        if written := 1 if self.config.calibration is None else self.method.own_share:
             memory = sampling.require_room(job.source.anatomy, job.device)
-            cost = cost.then(Cost(forecast.passes(3 * forecast.tokens), memory))
+            cost = cost.then(Cost(forecast.passes(3 * written * forecast.tokens), memory))
         return cost.then(forecast.survey()) if self.budget else cost
 
     def pieces(self) -> Iterator[Piece]:
@@ -113,14 +114,14 @@ class Production:
     def _shape(self) -> tuple[int, int] | None:
         if self.method.shape:
             return self.method.shape(self.job)
-        return calibration.shape(self.job, SURVEYED_ROWS, 512) if self.budget else None
+        return calibration.shape(self.job, self.job.surveyed_rows, 512) if self.budget else None
 
     def _calibrate(self) -> dict[str, Tensor]:
         """Get the text and solve the budget, unless an interrupted run did. Returns what the next would need."""
         job, state = self.job, self.job.state
         if (shape := self._shape()) is None:
             return {}
-        job.rows = state["rows"] if "rows" in state else calibration.read(job, *shape)
+        job.rows = state["rows"] if "rows" in state else calibration.read(job, *shape, self.method.own_share)
         if self.budget is None:
             return {"rows": job.rows}
         choices = state["choices"] if "choices" in state else self._solve(self.budget)

@@ -28,9 +28,9 @@ def rows(tiny, tmp_path, monkeypatch):
     def read(*args):
         raise Read(real(*args))
 
-    def of(given, **settings):
+    def of(given, method="gptq", **settings):
         with pytest.raises(Read) as stopped:
-            quantize(tiny("llama"), tmp_path / "out", calibrated("gptq", calibration=given, nsamples=8, **settings))
+            quantize(tiny("llama"), tmp_path / "out", calibrated(method, calibration=given, nsamples=8, **settings))
         return stopped.value.args[0]
 
     monkeypatch.setattr(calibration, "read", read)
@@ -86,6 +86,12 @@ def test_the_models_own_text_follows_the_seed(rows):
     first = rows(None)
     assert first.shape == (8, 64) and len(first.unique()) > 100
     assert torch.equal(first, rows(None)) and not torch.equal(first, rows(None, seed=1))
+
+
+@pytest.mark.parametrize(("texts", "given", "own"), [(DOCUMENTS, 6, 2), (["a very short text of few words"], 4, 1)])
+def test_distill_adds_the_models_own_text_in_proportion(rows, texts, given, own):
+    found = [tiny_tokenizer().decode(row[1:-1]).strip("\ufffd") for row in rows(texts, "distill")]
+    assert sorted(text in "\n\n".join(texts) for text in found) == [False] * own + [True] * given
 
 
 def test_a_model_too_large_to_sample_from_asks_for_text(rows, monkeypatch):

@@ -134,10 +134,10 @@ def test_distill_keeps_its_start_when_tuning_does_harm(tiny, tmp_path):
     assert_same_tensors(tmp_path / "wild", tmp_path / "still")
 
 
-def test_distill_improves_on_gptq(tiny, tmp_path):
-    for method in ("gptq", "distill"):
-        quantize(tiny("llama"), tmp_path / method, calibrated(method, bits=2, nsamples=64, iters=None))
-    assert kl(tiny("llama"), tmp_path / "distill") < kl(tiny("llama"), tmp_path / "gptq")
+def test_distill_improves_on_its_start(tiny, tmp_path):
+    for name, lr in {"start": 1e-30, "tuned": None}.items():
+        quantize(tiny("llama"), tmp_path / name, calibrated("distill", bits=2, nsamples=64, iters=None, lr=lr))
+    assert kl(tiny("llama"), tmp_path / "tuned") < 0.97 * kl(tiny("llama"), tmp_path / "start")
 
 
 def test_gradients_pass_through_a_long_gated_delta_rule(tiny, tmp_path, monkeypatch):

@@ -60,8 +60,11 @@ def shape(job: Job, count: int, length: int) -> tuple[int, int]:
     return max(settings.nsamples or count, job.ranks.count), seqlen
 
 
-def read(job: Job, count: int, length: int) -> Tensor:
-    """Up to `count` rows of up to `length` tokens, in random order. Every rank gets the same."""
+def read(job: Job, count: int, length: int, own_share: float = 0) -> Tensor:
+    """Up to `count` rows of up to `length` tokens, in random order. Every rank gets the same.
+
+    Where the user gives text, the model still writes `own_share` of the rows.
+    """
     given, repository = job.settings.calibration, job.source.repository
     tokenizer = texts.load_tokenizer(repository)
     if given is None:
@@ -69,7 +72,10 @@ def read(job: Job, count: int, length: int) -> Tensor:
     else:
         job.monitor.report("Reading the calibration text")
         text = _beginning(_chunks(given, tokenizer, repository.options.get("token")), count * length)
-        rows = _cut(list(texts.tokenize(_pieces(text), tokenizer)), count, length, job.ranks.count)
+        stretches = list(texts.tokenize(_pieces(text), tokenizer))
+        rows = _cut(stretches, count - (own := int(count * own_share)), length, job.ranks.count)
+        if own := own * len(rows) // (count - own):
+            rows = torch.cat([rows, sampling.sample(job, tokenizer, own, rows.shape[1])])
     if tokenizer("a").input_ids[0] == tokenizer.bos_token_id:  # such models are lost without their first token
         rows[:, 0] = tokenizer.bos_token_id
     texts.require_known(rows, job.source.anatomy.model.config)

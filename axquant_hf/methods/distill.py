@@ -6,96 +6,22 @@ The codes stay as `gptq` found them. Of all the states on the way, the one with 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..nn.logits import logits_of
-from ..packed import AffineGrid, Grid, PackedWeight, Weight, unpack_bits
 from ..resources import available_memory, size
 from . import calibration, gptq
-from .blocks import Batch, Blocks, is_norm
+from .blocks import Batch, Blocks
 from .forecast import Forecast
 from .job import Cost, Job, Method, Piece
 from .survey import Survey, rows_of_logits, take_survey
+from .tunable import TunableBlock
 from .walk import Step, Streams, batches_of, shuffled, storage, walk
 
-_LR = 3e-3  # in steps of the grid
+_LR = 2e-3  # in steps of the grid
 _CHECKS = 4  # on held-out text, during end-to-end tuning
-
-
-class _Decode(torch.autograd.Function):
-    """Keeps only the codes for the way back."""
-
-    @staticmethod
-    def forward(ctx: Any, scales: Tensor, biases: Tensor, codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-        ctx.codes, ctx.grid = codes, grid
-        return grid.decode(codes.float(), *grid.storable(scales, biases)).to(dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = gradient.float()
-        by_scale = ctx.grid.level(ctx.codes.float()).mul_(gradient).sum(-1, keepdim=True)
-        return by_scale, gradient.sum(-1, keepdim=True), None, None, None
-
-
-class _Ranges:
-    """A packed weight whose groups can stretch and, where the grid allows any bias, shift."""
-
-    def __init__(self, packed: PackedWeight, grid: Grid) -> None:
-        (band,) = packed.bands
-        self.grid, self.in_features, self.scales = grid, packed.in_features, band.scales.float()[..., None]
-        self.biases = torch.zeros_like(self.scales) if band.biases is None else band.biases.float()[..., None]
-        self.codes = unpack_bits(band.codes, band.bits).unflatten(-1, (-1, band.group_size))
-        self.change = self.scales.new_zeros(2, *self.scales.shape).requires_grad_()
-
-    def _statistics(self) -> tuple[Tensor, Tensor]:
-        scales = self.scales * (1 + self.change[0] * (2 / self.grid.top))
-        if not isinstance(self.grid, AffineGrid):
-            return scales, self.biases * (scales / self.scales)
-        return scales, self.biases + (self.scales - scales) * self.grid.middle + self.scales * self.change[1]
-
-    def tensor(self, dtype: torch.dtype) -> Tensor:
-        stored = _Decode.apply(*self._statistics(), self.codes, self.grid, dtype)
-        return self.grid.transform(stored.flatten(-2))[..., : self.in_features]
-
-    def settled(self) -> Weight:
-        return self.grid.pack(self.codes, *self.grid.storable(*self._statistics()), self.in_features).to("cpu")
-
-
-class _Norm:
-    def __init__(self, weight: Tensor) -> None:
-        self.weight, self.change = weight, torch.zeros_like(weight, dtype=torch.float32).requires_grad_()
-
-    def tensor(self, dtype: torch.dtype) -> Tensor:
-        return (self.weight + 0.3 * self.weight.abs().float() * self.change).to(self.weight.dtype).to(dtype)
-
-    def settled(self) -> Weight:
-        return self.tensor(self.weight.dtype).cpu()
-
-
-class _Block:
-    def __init__(self, blocks: Blocks, weights: dict[str, Weight]) -> None:
-        self.blocks, self.start, job = blocks, weights, blocks.job
-        self.parts: dict[str, _Ranges | _Norm] = {}
-        for name, weight in weights.items():
-            if isinstance(weight, PackedWeight):
-                self.parts[name] = _Ranges(weight.to(job.device), job.grids[name.removesuffix(".weight")])
-            elif is_norm(blocks.module(name.rpartition(".")[0])) and weight.dtype == job.source.dtype:
-                self.parts[name] = _Norm(weight.to(job.device))
-        self.fixed = blocks.working({name: weight for name, weight in weights.items() if name not in self.parts})
-
-    @property
-    def changes(self) -> list[Tensor]:
-        return [part.change for part in self.parts.values()]
-
-    def weights(self) -> dict[str, Tensor]:
-        orient, dtype = self.blocks.source.orient, self.blocks.dtype
-        return self.fixed | {name: orient(name, part.tensor(dtype)) for name, part in self.parts.items()}
-
-    def settled(self) -> dict[str, Weight]:
-        return self.start | {name: part.settled() for name, part in self.parts.items()}
 
 
 def _descend(
@@ -115,7 +41,7 @@ def _descend(
         yield done + 1
 
 
-def _tune_block(survey: Survey, block: _Block, step: Step) -> Streams:
+def _tune_block(survey: Survey, block: TunableBlock, step: Step) -> Streams:
     """One pass, with the block's error weighed as the model's KL would weigh it."""
     job, targets = step.blocks.job, step.outputs(step.original, step.clean)
     metric, weights = survey.outputs(step.path), survey.weights([step.path], job.rows.shape[1])
@@ -146,7 +72,7 @@ class _Student:
         self.job, self.teacher, self.blocks = job, Blocks(job), Blocks(job)
         for unit in pieces.keys() & {"stem", "tail"}:
             self.blocks.install(pieces[unit].weights)
-        self.tuned = {path: _Block(self.blocks, pieces[path].weights) for path in self.blocks.paths}
+        self.tuned = {path: TunableBlock(self.blocks, pieces[path].weights) for path in self.blocks.paths}
         self.changes = [change for block in self.tuned.values() for change in block.changes]
 
     def lesson(self, rows: Tensor) -> _Lesson:
@@ -216,7 +142,7 @@ def _tune(job: Job, survey: Survey, pieces: dict[str, Piece]) -> Blocks:
     """Replace the blocks' weights in `pieces`."""
     trained, student = _trained(job, len(job.rows)), _Student(job, pieces)
     best = _Best(student, student.lesson(job.rows[trained:]))
-    blockwise = Blocks(replace(job, rows=job.rows[: max(trained // 4, job.ranks.count)]))
+    blockwise = Blocks(replace(job, rows=job.rows[: max(trained // 6, job.ranks.count)]))
     for _ in walk(blockwise, lambda step: _tune_block(survey, student.tuned[step.path], step), pieces.__getitem__, 1):
         pass
     best.consider()
@@ -255,7 +181,7 @@ def run(job: Job) -> Iterator[Piece]:
 
 def shape(job: Job) -> tuple[int, int]:
     count, length = gptq.default_shape(job)
-    return calibration.shape(job, 2 * count + count // 8, length)
+    return calibration.shape(job, 3 * count + count // 4, length)
 
 
 def cost(job: Job) -> Cost:
@@ -274,4 +200,5 @@ def cost(job: Job) -> Cost:
     return start.survey().then(start.feedback()).then(Cost(forecast.passes(tokens), memory + forecast.streams))
 
 
-DISTILL = Method(run, cost, shape, ("iters", "lr"))
+# Tuned on one kind of text alone, a narrow model loses the others: at 2 bits it no longer answers in a chat.
+DISTILL = Method(run, cost, shape, ("iters", "lr"), own_share=0.25, surveyed_rows=24)

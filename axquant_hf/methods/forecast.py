@@ -10,7 +10,6 @@ from ..planning import Site
 from .blocks import working_dtype
 from .job import Cost, Job
 
-SURVEYED_ROWS = 8
 _SECONDS_PER_WEIGHT = 2.5e-7  # of error feedback, on one thread
 _FLOPS = {"cuda": 1e14, "mps": 3e12}  # guesses; the CPU's rates below are measured
 
@@ -86,7 +85,7 @@ class Forecast:
         return tokens * self.itemsize * ((16 + 2 * copies) * self.hidden + 5 * copies * self.widest)
 
     def survey(self) -> Cost:
-        tokens = min(self.count, SURVEYED_ROWS) * self.length
+        tokens = min(self.count, self.job.surveyed_rows) * self.length
         spooled = len(self.job.source.anatomy.blocks) * tokens * self.hidden * self.itemsize
         findings = 2 * 640 * sum(site.shape[-2] for site in self.sites)
         graph = self.graph(self.length)

@@ -16,6 +16,8 @@ from .ranks import Ranks
 if TYPE_CHECKING:
     from .survey import Survey
 
+SURVEYED_ROWS = 8
+
 
 class Settings(Protocol):
     """The fields of `AXQuantConfig` that methods read. `None` leaves a value to the method."""
@@ -43,6 +45,7 @@ class Job:
     scratch: Path | None = None  # where temporary files go, if not in the system's folder for them
     rows: Tensor = field(default_factory=lambda: torch.empty(0, 0))  # calibration tokens, for a job that needs them
     survey: "Survey | None" = None  # the planner's, for the method to reuse
+    surveyed_rows: int = SURVEYED_ROWS
 
     def grid_of(self, name: str) -> Grid | None:
         return self.grids.get(name.removesuffix(".weight")) if name.endswith(".weight") else None
@@ -80,3 +83,5 @@ class Method:
     cost: Callable[[Job], Cost]  # raises `ValueError` for a job that it cannot do
     shape: Callable[[Job], tuple[int, int]] | None = None  # of the calibration rows, if it needs any
     options: tuple[str, ...] = ()  # the tuning settings that it reads
+    own_share: float = 0  # of its rows, those that the model writes even when the user gives text
+    surveyed_rows: int = SURVEYED_ROWS

@@ -19,7 +19,6 @@ from torch import Tensor
 from ..nn.logits import logits_of
 from ..planning import Site
 from .blocks import Batch, Blocks, watching
-from .forecast import SURVEYED_ROWS
 from .moments import Moments, positions
 
 _LARGEST_BLOCK = 640  # outputs whose errors answer one another
@@ -63,12 +62,12 @@ class Survey:
         return hessian
 
     def outputs(self, path: str) -> Tensor | None:
-        """The diagonal blocks of an output Hessian, shrunk toward its diagonal since few tokens made it."""
+        """The diagonal blocks of an output Hessian, shrunk toward its diagonal the more, the fewer tokens made it."""
         if path not in self.findings:
             return None
         blocks = self.findings[path]["outputs"].to(self.device).float()
         diagonal = blocks.diagonal(0, 1, 2)
-        diagonal += 0.7 * diagonal + 1e-3
+        diagonal += min(0.7, 0.03 + 5500 / max(self.head.tokens.item(), 1)) * diagonal + 1e-3
         return blocks
 
     def weights(self, paths: list[str], length: int) -> Tensor:
@@ -116,7 +115,7 @@ Observer = Callable[[Survey, Site, Tensor, Moments], None]  # is given a module'
 
 def take_survey(blocks: Blocks, observer: Observer | None = None) -> Survey:
     job = blocks.job
-    count = min(len(job.rows), max(SURVEYED_ROWS, job.ranks.count))
+    count = min(len(job.rows), max(job.surveyed_rows, job.ranks.count))
     own = range(count)[job.ranks.share(count)]
     hidden, batches = blocks.enter_all(job.rows[own.start : own.stop].split(1), job.device)
     table = blocks.model.get_input_embeddings().weight[torch.cat([batch.ids for batch in batches])]
