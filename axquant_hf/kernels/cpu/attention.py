@@ -9,8 +9,7 @@ from numba.extending import register_jitable
 from .coded import rotated
 from .compiler import kernel
 from .emit import FLOAT32, LANES, Emitter, Value, item_size
-from .products import register
-from .unpacking import Coding
+from .unpacking import Coding, register
 from .vectors import (
     Vector,
     butterflies,
@@ -102,6 +101,14 @@ def _fetch(keys: int, values: int, start: int, size: int) -> None:
         prefetch(values + line)
 
 
+@register_jitable(inline="always")  # so that `code` and `kind` stay constants
+def _restore(view: Any, side: int, first: int, count: int, target: int, head_dim: int, code: str, kind: int) -> None:
+    """Decode `count` coded keys (side 0) or values (side 1)."""
+    codes, scales = view[KEY_CODES + 2 * side], view[KEY_SCALES + 2 * side]
+    for i in range(count):
+        store(target, i * head_dim, kind, butterflies(rotated(code, codes, scales, view[LEVELS], first + i)))
+
+
 @kernel
 def attend(head_dim: int, kind: int, coding: Coding | None) -> Callable[..., None]:
     """A task is `span` of the `count` query heads of all sequences. A `stride` over `head_dim` means a gate.
@@ -148,17 +155,9 @@ def attend(head_dim: int, kind: int, coding: Coding | None) -> Callable[..., Non
                 if start < coded:
                     keys, values, at = room, room + CHUNK * head_dim * size, 0
                     if is_coded:  # a constant, so that the other variant is compiled without this
-                        number, levels = head // sharing * coded + start, view[LEVELS]
-                        for side in range(2):
-                            codes, scales = view[KEY_CODES + 2 * side], view[KEY_SCALES + 2 * side]
-                            target = values if side else keys
-                            for i in range(positions if is_new else 0):
-                                store(
-                                    target,
-                                    i * head_dim,
-                                    kind,
-                                    butterflies(rotated(code, codes, scales, levels, number + i)),
-                                )
+                        number, fresh = head // sharing * coded + start, positions if is_new else 0
+                        _restore(view, 0, number, fresh, keys, head_dim, code, kind)
+                        _restore(view, 1, number, fresh, values, head_dim, code, kind)
                 else:
                     keys, values = view[KEYS], view[VALUES]
                     at = _position(view, head, heads, sharing) + (start - coded) * head_dim

@@ -5,8 +5,7 @@ from typing import Any
 
 from .compiler import kernel
 from .emit import I32, I64, LANES, Emitter, Value, constant, like
-from .products import CODINGS, register
-from .unpacking import Coding, Row
+from .unpacking import CODINGS, Coding, Row, register
 from .vectors import Vector, butterflies, instruction, literal, load, store
 
 

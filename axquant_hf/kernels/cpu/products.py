@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from .compiler import kernel
 from .emit import F32, FLOAT32, I32, I64, LANES, Emitter, Value, item_size
-from .unpacking import FLOATS, Coding, Row, arrange_block, dot_pairs, for_blocks, read_table, sums_at
+from .unpacking import CODINGS, FLOATS, Coding, Row, arrange_block, dot_pairs, for_blocks, read_table, register, sums_at
 from .vectors import instruction, int64s
 
 ROWS = 4  # of a tile, which shares each load of the input
@@ -195,12 +195,3 @@ def decode(coding: Coding, kind: int) -> Callable[..., None]:
             _decode_row(code, kind, (codes, scales, biases, levels), width, row, out + size * row * width)
 
     return run
-
-
-CODINGS: dict[str, Coding] = {}
-
-
-def register(coding: Coding) -> str:
-    """A name under which an intrinsic finds the coding: Numba hands it strings as constants, but not records."""
-    CODINGS[repr(coding)] = coding
-    return repr(coding)

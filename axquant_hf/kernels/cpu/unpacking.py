@@ -58,6 +58,15 @@ class Coding(NamedTuple):
         return 1 if self.table or self.paired or (j + 1) * self.bits == 32 else 1 << j * self.bits
 
 
+CODINGS: dict[str, Coding] = {}
+
+
+def register(coding: Coding) -> str:
+    """A name under which an intrinsic finds the coding: Numba hands it strings as constants, but not records."""
+    CODINGS[repr(coding)] = coding
+    return repr(coding)
+
+
 def for_blocks(e: Emitter, depths: list[int], width: Value, emit: Callable[[Value, int], None]) -> None:
     """Loops that `emit(column, depth)` for each block of a row."""
     start = I64(0)
