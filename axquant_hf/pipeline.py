@@ -6,6 +6,7 @@ import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -57,6 +58,7 @@ def quantize(
     dtype: str | torch.dtype | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     fetch_as_needed: bool = False,
+    origin: tuple[str, str] | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
     progress: Callable[[Progress], None] | None = None,
@@ -65,8 +67,9 @@ def quantize(
     """Quantize a folder or Hub model into the folder `output`, and return what was done.
 
     After an interruption, the same call goes on from the last finished block. `fetch_as_needed` keeps only the Hub
-    shards in use, outside the cache. Setting `cancel` raises `Cancelled`. Under `accelerate launch`, call it in every
-    process: they share the work, and the first writes.
+    shards in use, outside the cache. `origin` is the Hub id and commit to record for a folder that is a copy. Setting
+    `cancel` raises `Cancelled`. Under `accelerate launch`, call it in every process: they share the work, and the
+    first writes.
     """
     config, max_shard_bytes = config or AXQuantConfig(), shard_bytes(max_shard_size)
     ranks, device = _join_ranks(device)
@@ -89,11 +92,11 @@ def quantize(
     with workspace.open({**fingerprint(source, max_shard_bytes), **_settings_fingerprint(config)}):
         production = Production.prepare(source, config, device, Monitor(progress, cancel))
         production.job.ranks, production.job.scratch = ranks, workspace.root
-        result = _write(production, workspace, max_shard_bytes)
+        result = _write(production, workspace, max_shard_bytes, origin)
     return _share_plan(ranks, result)
 
 
-def _write(production: Production, workspace: Workspace, max_shard_bytes: int) -> Plan:
+def _write(production: Production, workspace: Workspace, max_shard_bytes: int, origin: tuple[str, str] | None) -> Plan:
     source = production.job.source
     writer = Writer(production.format, source.anatomy, workspace.pieces)
     _resume(production.job, writer, workspace.pieces)
@@ -105,7 +108,8 @@ def _write(production: Production, workspace: Workspace, max_shard_bytes: int) -
         _state_file(workspace.pieces, len(writer.finished) - 1).unlink(missing_ok=True)
     write_extras(source, writer)
     production.job.monitor.report("Writing shards")
-    return writer.finish(workspace.staged, production.plan, max_shard_bytes)
+    done = replace(production.plan, source=origin[0], revision=origin[1]) if origin else production.plan
+    return writer.finish(workspace.staged, done, max_shard_bytes)
 
 
 def _join_ranks(device: str | torch.device | None) -> tuple[Ranks, torch.device]:

@@ -1,8 +1,6 @@
 """Quantizing, as it runs in a worker process."""
 
-import json
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +15,6 @@ from .settings import INSTALL
 if TYPE_CHECKING:
     from axquant_hf import Plan
 
-PLAN_FILE = "axquant_plan.json"
 SAMPLE = Path(__file__).with_name("sample.txt")
 DEMO_RECIPES = ("affine-4bit", "affine-5bit", "affine-8bit", "affine-3bit")
 
@@ -79,10 +76,5 @@ def _quantize(report: Report, listing: hub.Listing, source: Path, recipe: str, o
             )
         report(Status(progress.stage, progress.done / progress.total if progress.total else None))
 
-    plan = axquant_hf.quantize(source, output, recipes.config(recipe), device="cpu", progress=forward)
-    plan = replace(plan, source=listing.repo, revision=listing.commit)  # in place of the scratch folder's name
-    (output / PLAN_FILE).write_text(json.dumps(plan.to_dict(), indent=2), encoding="utf-8")
-    if (execution := output / "axquant_quantizer_execution.json").exists():
-        record = json.loads(execution.read_bytes()) | {"plan_sha256": plan.sha256}
-        execution.write_text(json.dumps(record, indent=2), encoding="utf-8")
-    return plan
+    config, origin = recipes.config(recipe), (listing.repo, listing.commit)
+    return axquant_hf.quantize(source, output, config, device="cpu", origin=origin, progress=forward)
