@@ -9,9 +9,11 @@ import gradio as gr
 from .. import hub, views
 from ..catalog import Model
 from ..host import Host
-from ..jobs import PLAN_FILE, SAMPLE
+from ..jobs import SAMPLE
 from ..messages import Status, checked_text
 from .shared import AT_ONCE, LOOKUP, RUNNING, model_choices, view
+
+PLAN_FILE = "axquant_plan.json"
 
 
 class Damage:
