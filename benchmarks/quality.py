@@ -20,7 +20,7 @@ import quality_peers as peers
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from axquant_hf import AXQuantConfig, Plan, evaluate, plan, quantize
+from axquant_hf import AXQuantConfig, Plan, evaluate, inspect, plan, quantize
 from axquant_hf.planning.recipes import read_recipe
 
 RESULTS, DOCS = Path(__file__).with_suffix(".json"), Path(__file__).parents[1] / "docs"
@@ -43,7 +43,8 @@ def _zero_point(bits: int) -> dict[str, Any]:
     return {"format": "auto-round", "bits": bits}
 
 
-_GPTQ, _DISTILL, _POLAR = {"method": "gptq"}, {"method": "distill"}, {"format": "polar"}
+_GPTQ, _DISTILL = {"method": "gptq"}, {"method": "distill"}
+_POLAR, _COMPACT = {"format": "polar"}, {"format": "polar-compact"}
 _LIKE_AUTO_ROUND = {"method": "signround", "iters": 200, "nsamples": 96, "seqlen": 1024}
 ROWS = {
     "hqq-4": Row("HQQ", {}, peers.hqq),
@@ -61,13 +62,15 @@ ROWS = {
     "auto-round-3": Row("auto-round", _zero_point(3), peers.auto_round),
     "signround-3": Row("`signround`, auto-round format", _LIKE_AUTO_ROUND | _zero_point(3)),
     "planned-3": Row("`gptq`, auto-round format, planned", _GPTQ | _zero_point(3), size_of=_zero_point(3)),
-    "distill-3": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(3), size_of=_zero_point(3)),
+    "compact-3": Row("`gptq`, compact polar, planned", _GPTQ | _COMPACT, size_of=_zero_point(3)),
+    "distill-3": Row("`distill`, compact polar, planned", _DISTILL | _COMPACT, size_of=_zero_point(3)),
     "best-3bit": Row("`best-3bit`: `gptq`, affine, planned", read_recipe("best-3bit")),
     "auto-round-2": Row("auto-round", _zero_point(2), peers.auto_round),
-    "distill-2": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(2), size_of=_zero_point(2)),
+    "distill-2-zero": Row("`distill`, auto-round format, planned", _DISTILL | _zero_point(2), size_of=_zero_point(2)),
+    "distill-2": Row("`distill`, compact polar, planned", _DISTILL | _COMPACT, size_of=_zero_point(2)),
     "polarquant-5": Row("PolarQuant's own rounding", _POLAR | {"bits": 5}, peers.polarquant),
     "polar-5": Row("`gptq`, polar", _GPTQ | _POLAR | {"bits": 5}),
-    # The size of auto-round's default file: 4 bits in groups of 128, and the embedding in float.
+    "auto-round-file": Row("auto-round, its default layout", {}, peers.auto_round_file),
     "whole-file": Row("`gptq`, affine, planned with the embedding", _GPTQ | {"overrides": {}, "target_bpw": 6.65}),
     "360m-mlx-4": Row("mlx-lm", {}, peers.mlx_lm, MEDIUM),
     "360m-gptq-4": Row("`gptq`, affine", _GPTQ, model=MEDIUM),
@@ -85,6 +88,10 @@ def produce(row: Row, calibration: Path, folder: Path) -> tuple[Plan, float]:
     if row.peer is None:
         return quantize(row.model, folder, config), time.process_time() - start
     model = AutoModelForCausalLM.from_pretrained(row.model, dtype=torch.float32)
+    if row.peer is peers.auto_round_file:
+        peers.auto_round_file(model, calibration, folder)
+        seconds = time.process_time() - start
+        return inspect(folder), seconds
     row.peer(model, config.bits, calibration)
     seconds = time.process_time() - start
     model.save_pretrained(folder)

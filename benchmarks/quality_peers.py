@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ def _each_matrix(model: PreTrainedModel, rounded: Callable[[Tensor], Tensor]) ->
             parameter.data = rounded(parameter.data.flatten(0, -2)).view_as(parameter).to(parameter.dtype)
 
 
-def auto_round(model: PreTrainedModel, bits: int, text: Path) -> None:
-    """Asymmetric, 200 steps of 2 x 1024 tokens, from 96 rows."""
+def _auto_round(model: PreTrainedModel, text: Path, **layout: Any) -> Any:
+    """200 steps of 2 x 1024 tokens, from 96 rows."""
     from auto_round import AutoRound
 
     torch.manual_seed(0)
@@ -28,7 +29,18 @@ def auto_round(model: PreTrainedModel, bits: int, text: Path) -> None:
     ids = torch.tensor(tokenizer(text.read_text("utf-8"), verbose=False).input_ids)
     rows = ids[: 256 * 1024].view(256, 1, 1024)[torch.randperm(256)[:96]]
     recipe = {"iters": 200, "nsamples": 96, "seqlen": 1024, "batch_size": 2, "enable_torch_compile": False}
-    AutoRound(model.bfloat16(), tokenizer, bits=bits, group_size=GROUP, sym=False, dataset=[*rows], **recipe).quantize()
+    quantizer = AutoRound(model.bfloat16(), tokenizer, dataset=[*rows], **recipe, **layout)
+    quantizer.quantize()
+    return quantizer
+
+
+def auto_round(model: PreTrainedModel, bits: int, text: Path) -> None:
+    _auto_round(model, text, bits=bits, group_size=GROUP, sym=False)
+
+
+def auto_round_file(model: PreTrainedModel, text: Path, folder: Path) -> None:
+    """Its default layout, in its own files: 4 bits, symmetric, groups of 128, and the embedding in float."""
+    _auto_round(model, text).save_quantized(str(folder))
 
 
 def mlx_lm(model: PreTrainedModel, bits: int, text: Path) -> None:
