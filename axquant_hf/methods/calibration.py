@@ -21,6 +21,7 @@ from .job import Job
 
 _FEWEST_ROWS = 4  # a short text is cut finer, so that it can be halved and some of it held out
 _CHARACTERS_PER_TOKEN = 40  # read: about ten times what is used, so that the rows come from many places
+_SURPRISES = 0.03  # real text has rare names and turns that a model left to itself never writes
 _MAX_RECORD = 2**26  # characters in one line of JSON Lines, or in a whole JSON file
 _DATA_FILE = re.compile(r"\.(txt|parquet|(jsonl?|ndjson)(\.gz)?)$", re.IGNORECASE)
 _DATA_SET = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
@@ -68,7 +69,7 @@ def read(job: Job, count: int, length: int, own_share: float = 0) -> Tensor:
     given, repository = job.settings.calibration, job.source.repository
     tokenizer = texts.load_tokenizer(repository)
     if given is None:
-        rows = sampling.sample(job, tokenizer, count, length)
+        rows = sampling.sample(job, tokenizer, count, length, _SURPRISES)
     else:
         job.monitor.report("Reading the calibration text")
         text = _beginning(_chunks(given, tokenizer, repository.options.get("token")), count * length)

@@ -16,6 +16,7 @@ from .job import Job
 
 _DOCUMENT = 256  # tokens. Many short documents cover more subjects than a few long ones, and are quicker to write
 _BATCH = 64
+_SURPRISE = 3.0  # the temperature at which a token is all but random
 
 _PROSE = (
     *("The history of", "In 19", "In the early", "She was born in", "The city of", "According to", "A new study"),
@@ -45,21 +46,26 @@ def require_room(anatomy: Anatomy, device: torch.device) -> int:
     return needed
 
 
-def sample(job: Job, tokenizer: Any, count: int, length: int) -> Tensor:
-    """`[count, length]` tokens. They depend on the seed, and not on the number of ranks."""
+def sample(job: Job, tokenizer: Any, count: int, length: int, surprises: float = 0) -> Tensor:
+    """`[count, length]` tokens, of which the share `surprises` are unlikely ones.
+
+    They depend on the seed, and not on the number of ranks.
+    """
     per_row = -(-length // _DOCUMENT)
     openings = list(islice(_openings(tokenizer), count * per_row))
     generator = torch.Generator().manual_seed(job.settings.seed)
     draws = torch.rand(len(openings), -(-length // per_row), generator=generator)
+    order = torch.randperm(len(openings), generator=generator)
+    temperatures = torch.where(torch.rand(draws.shape, generator=generator) < surprises, _SURPRISE, 1.0)
     source, model = job.source, runnable(job.source, job.device)
     fill(model, source, (name for block in source.anatomy.blocks for name in source.units[block]), job.device)
-    starts = range(0, len(openings), _BATCH)
+    batches = [slice(start, start + _BATCH) for start in range(0, len(openings), _BATCH)]
     written = [
-        _continue(job, model, openings[start : start + _BATCH], draws[start : start + _BATCH], len(tokenizer))
-        for start in job.monitor.track("Writing calibration text", starts[job.ranks.share(len(starts))])
+        _continue(job, model, openings[batch], draws[batch], temperatures[batch], len(tokenizer))
+        for batch in job.monitor.track("Writing calibration text", batches[job.ranks.share(len(batches))])
     ]
     documents = job.ranks.join(torch.cat([draws[:0].long(), *written]))
-    return documents[torch.randperm(len(documents), generator=generator)].view(count, -1)[:, :length].contiguous()
+    return documents[order].view(count, -1)[:, :length].contiguous()
 
 
 def _openings(tokenizer: Any) -> Iterator[list[int]]:
@@ -74,16 +80,19 @@ def _openings(tokenizer: Any) -> Iterator[list[int]]:
             yield tokenizer(text.rstrip(" ")).input_ids
 
 
-def _continue(job: Job, model: PreTrainedModel, openings: list[list[int]], draws: Tensor, vocabulary: int) -> Tensor:
-    """Plain sampling at temperature 1. A row follows its opening while that lasts, so none needs padding."""
+def _continue(
+    job: Job, model: PreTrainedModel, openings: list[list[int]], draws: Tensor, temperatures: Tensor, vocabulary: int
+) -> Tensor:
+    """A row follows its opening while that lasts, so none needs padding."""
     rows = torch.full(draws.shape, -1)
     for row, opening in zip(rows, openings, strict=True):
         row[: len(opening)] = torch.tensor(opening[: len(row)])
-    rows, draws = rows.to(job.device), draws.to(job.device)
+    rows, draws, temperatures = (each.to(job.device) for each in (rows, draws, temperatures))
 
     def draw(written: Tensor, logits: Tensor) -> Tensor:
         job.monitor.check()
-        position, shares = written.shape[1], logits[:, :vocabulary].nan_to_num().softmax(-1).cumsum(-1)
+        position = written.shape[1]
+        shares = logits[:, :vocabulary].nan_to_num().div_(temperatures[:, position, None]).softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(shares, draws[:, position, None] * shares[:, -1:])
         given = rows[:, position, None]
         return torch.zeros_like(logits).scatter_(1, drawn.where(given < 0, given), 1)
