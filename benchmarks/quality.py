@@ -103,14 +103,21 @@ def measure(row: Row, calibration: Path, texts: dict[str, Path]) -> dict[str, An
         sizes, seconds = produce(row, calibration, folder := Path(scratch) / "model")
         scores = {kind: evaluate(folder, row.model, text, windows=WINDOWS[kind]) for kind, text in texts.items()}
         reply = continuation(folder, row.model)
-    blocks = [module for module in sizes.modules if module.block is not None and module.is_packed]
     return {
-        "bits": 8 * sum(module.nbytes for module in blocks) / sum(module.parameters for module in blocks),
+        "bits": block_bits(sizes),
         "file": sizes.bits_per_weight,
         "seconds": seconds,
         "perplexity": scores["prose"].ppl,
         "reply": reply,
     } | {kind: score.kl for kind, score in scores.items()}
+
+
+def block_bits(sizes: Plan) -> float:
+    """What is left of the files once the embedding and the 16-bit tensors are taken out."""
+    packed = [module for module in sizes.modules if module.is_packed]
+    outside = sum(module.nbytes for module in packed if module.block is None)
+    floats = 2 * (sizes.parameters - sum(module.parameters for module in packed))
+    return 8 * (sizes.nbytes - outside - floats) / sum(each.parameters for each in packed if each.block is not None)
 
 
 def continuation(folder: Path, base: str) -> str:
