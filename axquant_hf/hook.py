@@ -1,4 +1,4 @@
-"""The only changes that this package makes to Transformers: wrappers around loading, saving and uploading a model.
+"""The only changes that this package makes to Transformers: wrappers around loading, tying, saving and uploading.
 
 Registering a quantizer is not enough. Three of the four formats have no `quant_method`, and their files are not
 laid out as Transformers reads or writes them. Any model that is not ours goes straight to the original method.
@@ -16,11 +16,12 @@ from .checkpoint.repository import HUB_OPTIONS
 from .config import QUANT_METHOD, AXQuantConfig
 from .formats import Format, packed_format
 from .loading import Request, load
-from .quantizer import AXQuantQuantizer
+from .quantizer import AXQuantQuantizer, restore_float_ties
 from .saving import save, upload
 
 _from_pretrained = PreTrainedModel.from_pretrained.__func__
 _save_pretrained = PreTrainedModel.save_pretrained
+_tie_weights = PreTrainedModel.tie_weights
 _upload_files = PreTrainedModel._upload_modified_files
 
 
@@ -63,10 +64,20 @@ def upload_files(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     return upload(*args, **kwargs) if _saves_packed(self) else _upload_files(self, *args, **kwargs)
 
 
+@wraps(_tie_weights)
+def tie_weights(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    if _is_ours(self):
+        restore_float_ties(self)  # `resize_token_embeddings` leaves a float table
+    return _tie_weights(self, *args, **kwargs)
+
+
+def _is_ours(model: PreTrainedModel) -> bool:
+    return isinstance(getattr(model, "hf_quantizer", None), AXQuantQuantizer)
+
+
 def _saves_packed(model: PreTrainedModel) -> bool:
     """With an adapter attached, Transformers saves the adapter alone."""
-    is_ours = isinstance(getattr(model, "hf_quantizer", None), AXQuantQuantizer)
-    return is_ours and not getattr(model, "_hf_peft_config_loaded", False)
+    return _is_ours(model) and not getattr(model, "_hf_peft_config_loaded", False)
 
 
 def _our_settings(given: Any) -> AXQuantConfig | None:
@@ -89,4 +100,5 @@ def _is_for_another_library(format: Format, repository: Repository, kwargs: dict
 def install() -> None:
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)
     PreTrainedModel.save_pretrained = save_pretrained
+    PreTrainedModel.tie_weights = tie_weights
     PreTrainedModel._upload_modified_files = upload_files

@@ -71,6 +71,8 @@ def quantize(
     `cancel` raises `Cancelled`. Under `accelerate launch`, call it in every process: they share the work, and the
     first writes.
     """
+    if origin is not None and (isinstance(origin, str) or [type(each) for each in origin] != [str, str]):
+        raise ValueError(f"origin must be a Hub id and a commit, not {origin!r}")
     config, max_shard_bytes = config or AXQuantConfig(), shard_bytes(max_shard_size)
     ranks, device = _join_ranks(device)
     repository = Repository(model, revision=revision, token=token)

@@ -23,6 +23,17 @@ class Blueprint:
     fuller_source: Path | None  # the folder that the model came from, if it holds weights that the model does not
 
 
+def restore_float_ties(model: PreTrainedModel) -> bool:
+    """Once a tied embedding is float again, name its tie as the model's class does. Returns whether that was due."""
+    if "_tied_weights_keys" not in model.__dict__:
+        return False
+    if any(isinstance(module, Packed) for module in model.get_input_embeddings().modules()):  # an adapter may wrap it
+        return False
+    del model._tied_weights_keys
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return True
+
+
 @register_quantizer(QUANT_METHOD)
 class AXQuantQuantizer(HfQuantizer):
     def __init__(self, quantization_config: AXQuantConfig, **kwargs: Any) -> None:
@@ -45,12 +56,9 @@ class AXQuantQuantizer(HfQuantizer):
                 continue
             follower, owner = follower.removesuffix(".weight"), owner.removesuffix(".weight")
             pack_module(model.get_submodule(follower), layout)
-            # A pattern, so that the tie still holds once both are float again, as after `resize_token_embeddings`.
-            leaves = rf"\.({'|'.join(layout.tensors())}|weight)$"
-            tied[follower + leaves] = owner + leaves
+            tied |= {f"{follower}.{name}": f"{owner}.{name}" for name in layout.tensors()}
         if tied != model.all_tied_weights_keys:
-            model._tied_weights_keys = tied
-            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys()
+            model.all_tied_weights_keys, model._tied_weights_keys = tied, dict(tied)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         fused.install(model)
@@ -64,8 +72,7 @@ class AXQuantQuantizer(HfQuantizer):
             if isinstance(module, Packed):
                 module.unpack(module.decode())
         join_experts(model)
-        if model.__dict__.pop("_tied_weights_keys", None):
-            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        if restore_float_ties(model):
             model.tie_weights()
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)

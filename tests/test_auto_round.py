@@ -122,11 +122,20 @@ def test_a_format_stays_with_its_own_package(tmp_path, monkeypatch, method, chec
     assert FORMATS["auto-round"].has_own_loader(Repository(tmp_path)) == is_installed
 
 
-def test_short_groups_are_not_left_to_auto_round(shared, monkeypatch):
+@pytest.mark.parametrize(
+    ("widths", "exception", "is_left"),
+    [
+        ({"hidden_size": 512}, {}, True),
+        ({"hidden_size": 576}, {}, False),
+        ({"n_embd": 1600}, {"bits": 8, "group_size": 128}, False),
+        ({"hidden_size": 576}, {"group_size": 64}, True),
+    ],
+)
+def test_short_groups_are_not_left_to_auto_round(tmp_path, monkeypatch, widths, exception, is_left):
     monkeypatch.setattr(auto_round, "is_auto_round_available", lambda: True)
-    folder = shared / "fixtures/auto-round"
-    assert isinstance(load(folder / "llama-partial-group").model.layers[0].mlp.down_proj, Packed)
-    assert FORMATS["auto-round"].has_own_loader(Repository(folder / "llama-asym-4bit"))
+    settings = {"quant_method": "auto-round", "group_size": 128, "extra_config": {"some.module": exception}}
+    (tmp_path / "config.json").write_text(json.dumps(widths | {"quantization_config": settings}))
+    assert FORMATS["auto-round"].has_own_loader(Repository(tmp_path)) == is_left
 
 
 RUN_EACH = """

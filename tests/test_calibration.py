@@ -1,7 +1,9 @@
 """Calibration text, however it is given."""
 
+import copy
 import gzip
 import json
+from itertools import islice
 
 import pyarrow
 import pyarrow.parquet
@@ -98,3 +100,9 @@ def test_a_model_too_large_to_sample_from_asks_for_text(rows, monkeypatch):
     monkeypatch.setattr(sampling, "available_memory", lambda device: 1000)
     with pytest.raises(ValueError, match="Pass --calibration"):
         rows(None)
+
+
+def test_a_chat_template_that_refuses_a_lone_turn_is_done_without():
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = "{{ raise_exception('a system turn is required') }}"
+    assert tokenizer.decode(list(islice(sampling._openings(tokenizer), 4))[3]).endswith("in nature works.")

@@ -85,3 +85,12 @@ def test_named_targets_beside_experts_with_a_float_head_and_a_safe_merge(tiny, t
     assert losses[-1] < losses[0] - 0.1
     tuned = logits(model)
     torch.testing.assert_close(logits(model.merge_and_unload(safe_merge=True)), tuned, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("added", [0, 8])
+def test_trainable_tokens_reach_a_tied_head(tiny, added):
+    model = load(tiny("llama", tie_word_embeddings=True), AXQuantConfig(bits=8))
+    model.resize_token_embeddings(model.config.vocab_size + added)
+    assert set(model.all_tied_weights_keys) <= set(model.state_dict())
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[5, 6]))
+    assert hasattr(adapted.get_output_embeddings(), "token_adapter")

@@ -270,3 +270,11 @@ def assert_quantized_alike(base, tmp_path, stored, decoded, settings):
     assert decoded
     assert_same_tensors(tmp_path / "narrow-out", tmp_path / "plain-out")
     assert torch.equal(logits(load(tmp_path / "narrow", AXQuantConfig(bits=4))), logits(load(tmp_path / "plain-out")))
+
+
+def test_a_copy_can_name_its_origin(tiny, tmp_path):
+    with pytest.raises(ValueError, match="origin must be"):
+        quantize(tiny("llama"), tmp_path, origin="acme/tiny")
+    done = quantize(tiny("llama"), tmp_path, AXQuantConfig(format="polar"), origin=("acme/tiny", "abc"))
+    assert (done.source, done.revision) == ("acme/tiny", "abc")
+    assert json.loads((tmp_path / "polar_config.json").read_text())["base_model"] == "acme/tiny"

@@ -1,5 +1,6 @@
 """AutoRound's integer checkpoints, and the plain GPTQ and AWQ ones that share their tensors."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,7 @@ _PACKINGS = {
     **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), True),
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel", "auto_round:auto_awq", "auto_round:awq"), False),
 }
+_WIDTH = re.compile(r"(hidden_size|intermediate_size|n_embd|n_inner)$")
 _GPTQ_FORMATS = {"gptq": True, "gptq_v2": False}
 
 
@@ -152,15 +154,14 @@ def _is_act_order(settings: dict[str, Any]) -> bool:
 def _has_short_groups(repository: Repository) -> bool:
     """auto-round writes a short last group where a width calls for one, but loads such a module without its weights."""
     settings = repository.quantization_config
-    if (
-        type(size := settings.get("group_size")) is not int
-        or size < 1
-        or "group_size" in str(settings.get("extra_config"))
-    ):
+    size, exceptions = settings.get("group_size"), settings.get("extra_config") or {}
+    if type(size) is not int or size < 1 or not isinstance(exceptions, dict):
         return False
+    if any(isinstance(own, dict) and own.get("group_size") in range(1, size) for own in exceptions.values()):
+        return False  # such modules were given smaller groups, as they are when written here
     text = repository.config.get("text_config") or repository.config
-    widths = (text.get(key) for key in ("hidden_size", "intermediate_size", "moe_intermediate_size"))
-    return any(type(width) is int and width > size and width % size and not width % 32 for width in widths)
+    widths = (width for key, width in text.items() if _WIDTH.search(key) and type(width) is int)
+    return any(width > size and width % size and not width % 32 for width in widths)
 
 
 def _declared(settings: dict[str, Any]) -> Declared:

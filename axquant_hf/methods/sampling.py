@@ -1,10 +1,12 @@
 """Calibration text that the model writes itself: prose, code and chat, from a few opening words each."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -73,11 +75,15 @@ def _openings(tokenizer: Any) -> Iterator[list[int]]:
     prose, code, requests = cycle(_PROSE), cycle(_CODE), cycle(_REQUESTS)
     for kind in cycle((prose, code, prose, requests, prose, code, prose, prose)):
         text = next(kind)
-        if kind is requests and tokenizer.chat_template:
+        yield _request(tokenizer, text) if kind is requests else tokenizer(text.rstrip(" ")).input_ids
+
+
+def _request(tokenizer: Any, text: str) -> list[int]:
+    if tokenizer.chat_template:
+        with suppress(TemplateError):  # some templates refuse a lone turn
             turn = [{"role": "user", "content": text}]
-            yield tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
-        else:
-            yield tokenizer(text.rstrip(" ")).input_ids
+            return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+    return tokenizer(text).input_ids
 
 
 def _continue(
