@@ -182,7 +182,7 @@ def test_a_wrong_kernel_gives_way(monkeypatch, caplog):
 
 def in_new_process(task, **environment):
     paths = os.pathsep.join([os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")])  # noqa: PTH120
-    command = [sys.executable, "-c", f"import test_kernels_cpu as tests; tests.{task}"]
+    command = [sys.executable, "-c", f"import test_kernels_cpu as tests; tests.torch.manual_seed(0); tests.{task}"]
     done = subprocess.run(command, env=os.environ | environment | {"PYTHONPATH": paths}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
