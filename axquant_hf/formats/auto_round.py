@@ -46,8 +46,9 @@ class AutoRound(MatrixFormat):
     def has_own_loader(self, repository: Repository) -> bool:
         settings = repository.quantization_config
         if settings.get("quant_method") == "auto-round":
-            is_beyond_it = _is_act_order(settings) or _has_short_groups(repository) or is_marked(repository, self.name)
-            return is_auto_round_available() and not is_beyond_it
+            return is_auto_round_available() and not (
+                _is_act_order(settings) or _has_short_groups(repository) or is_marked(repository, self.name)
+            )
         return settings.get("quant_method") in _METHODS and is_gptqmodel_available()
 
     def read(self, shards: Shards) -> dict[str, Loader]:

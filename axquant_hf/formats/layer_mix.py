@@ -15,7 +15,7 @@ from ..planning import Anatomy, Plan, Precision, Site
 from .base import Written
 from .matrices import MatrixFormat, Parts, gather, integers
 from .mlx_layout import Family
-from .recognition import holds, is_marked, is_unattended, tensor_names_if_marked, with_marker
+from .recognition import is_marked, is_unattended, tensor_names_if_marked, with_marker
 from .strategy import STRATEGY_FILE, Strategy, strategy_record
 
 _SECOND_LEVEL = ("qscales_zeros", "qscales_scales", "qzeros_zeros", "qzeros_scales")
@@ -37,7 +37,7 @@ class LayerMix(MatrixFormat):
         if not is_unattended(repository):
             return False
         if not (names := tensor_names_if_marked(repository, STRATEGY_FILE)):
-            return holds(repository, STRATEGY_FILE)
+            return names is not None
         leaves = {name.rpartition(".")[2] for name in names}
         return "qweight" in leaves and not leaves.isdisjoint(("zeros", "qstatistic"))
 

@@ -40,7 +40,7 @@ class Polar(MatrixFormat):
         if not is_unattended(repository):
             return False
         if not (names := tensor_names_if_marked(repository, POLAR_FILE)):
-            return holds(repository, POLAR_FILE) or all(holds(repository, file) for file in _MULTI_FILES)
+            return names is not None or all(holds(repository, file) for file in _MULTI_FILES)
         leaves = {_leaf(name) for name in names}
         return not leaves.isdisjoint(_CODES) and ("norms" in leaves or holds(repository, POLAR_FILE))
 

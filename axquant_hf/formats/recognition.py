@@ -18,9 +18,12 @@ def is_unattended(repository: Repository) -> bool:
     return str(repository.quantization_config.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING
 
 
-def tensor_names_if_marked(repository: Repository, side_file: str) -> list[str]:
-    """Empty if nothing tells. A remote header costs a request, so it is read only for a model with `side_file`."""
-    return tensor_names(repository) or (_remote_names(repository) if holds(repository, side_file) else [])
+def tensor_names_if_marked(repository: Repository, side_file: str) -> list[str] | None:
+    """Empty if `side_file` is the only sign, and `None` if there is none.
+
+    A remote header costs a request, so it is read only for a model with `side_file`.
+    """
+    return tensor_names(repository) or (_remote_names(repository) if holds(repository, side_file) else None)
 
 
 @lru_cache(maxsize=1)  # each format asks in turn

@@ -73,10 +73,10 @@ def read(job: Job, count: int, length: int, own_share: float = 0) -> Tensor:
     else:
         job.monitor.report("Reading the calibration text")
         text = _beginning(_chunks(given, tokenizer, repository.options.get("token")), count * length)
-        stretches = list(texts.tokenize(_pieces(text), tokenizer))
-        rows = _cut(stretches, count - (own := int(count * own_share)), length, job.ranks.count)
-        if own := own * len(rows) // (count - own):
-            rows = torch.cat([rows, sampling.sample(job, tokenizer, own, rows.shape[1])])
+        from_text = count - int(count * own_share)
+        rows = _cut(list(texts.tokenize(_pieces(text), tokenizer)), from_text, length, job.ranks.count)
+        if written := (count - from_text) * len(rows) // from_text:  # fewer where the text is short
+            rows = torch.cat([rows, sampling.sample(job, tokenizer, written, rows.shape[1])])
     if tokenizer("a").input_ids[0] == tokenizer.bos_token_id:  # such models are lost without their first token
         rows[:, 0] = tokenizer.bos_token_id
     texts.require_known(rows, job.source.anatomy.model.config)
